@@ -1,0 +1,1 @@
+"""Speed, memory and agreement, measured beside transformers and CTranslate2."""

@@ -1,0 +1,36 @@
+"""What the figures were measured on."""
+
+import os
+import platform
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+VECTOR_FEATURES = ("avx2", "avx512f", "avx512_vnni", "avx512_bf16", "amx_tile")
+
+
+def describe_cpu() -> str:
+    """The processor's name, generation and vector units, on which every ratio depends."""
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    facts = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
+    if "model name" not in facts:
+        return f"{platform.processor() or platform.machine()}, {THREADS} threads"
+    features = [name for name in VECTOR_FEATURES if name in facts.get("flags", "").split()]
+    generation = f"family {facts.get('cpu family')}, model {facts.get('model')}"
+    return f"{facts['model name']} ({generation}; {', '.join(features)}), {THREADS} threads"
+
+
+def memory_bandwidth() -> float:
+    """Bytes per second that all threads together read from an array too large for any cache."""
+    parts = np.array_split(np.ones(2**27, np.int64), THREADS)
+    seconds = []
+    with ThreadPoolExecutor(THREADS) as pool:
+        for _ in range(5):
+            start = time.perf_counter()
+            list(pool.map(np.max, parts))
+            seconds.append(time.perf_counter() - start)
+    return sum(part.nbytes for part in parts) / min(seconds)

@@ -1,0 +1,1 @@
+"""One script per engine, each run in a process of its own."""

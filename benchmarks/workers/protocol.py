@@ -1,0 +1,33 @@
+"""A worker's side of the conversation: one JSON request per line, one JSON reply per line."""
+
+import json
+import resource
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+Output = dict[str, Any]
+Summarize = Callable[[list[str], int, dict[str, Any]], list[Output]]
+
+
+def peak_memory_bytes() -> int:
+    """The largest resident size that this process has had."""
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def serve(load: Callable[..., Summarize], version: str) -> None:
+    """Load the engine that the command line describes, then answer until input ends."""
+    summarize = load(**json.loads(sys.argv[1]))
+    for line in sys.stdin:
+        request = json.loads(line)
+        start = time.perf_counter()
+        outputs = summarize(request["texts"], request["batch_size"], request["options"])
+        reply = {
+            "outputs": outputs,
+            "seconds": time.perf_counter() - start,
+            "peak_memory_bytes": peak_memory_bytes(),
+            "version": version,
+        }
+        print(json.dumps(reply), flush=True)

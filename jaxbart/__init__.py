@@ -1,0 +1,42 @@
+"""BART and the Transformer in JAX.
+
+model = jaxbart.load("facebook/bart-large-cnn")
+[result] = model.summarize([article])
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxbart.config import Config
+from jaxbart.errors import JaxbartError, TruncationWarning
+
+if TYPE_CHECKING:
+    from jaxbart import decoding, functional, nn
+    from jaxbart.tasks.model import Model, load
+    from jaxbart.tasks.results import Result
+    from jaxbart.tasks.tokens import generate_tokens
+
+__version__ = "0.1.0"
+__all__ = [
+    "Config",
+    "JaxbartError",
+    "Model",
+    "Result",
+    "TruncationWarning",
+    "decoding",
+    "functional",
+    "generate_tokens",
+    "load",
+    "nn",
+]
+
+# Imported on first use, so that `--help` is instant and the blocks bring in no Flax.
+_HOMES = {"Model": "model", "load": "model", "Result": "results", "generate_tokens": "tokens"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"jaxbart.tasks.{_HOMES[name]}"), name)
+    if name in __all__:
+        return importlib.import_module(f"jaxbart.{name}")
+    raise AttributeError(f"module 'jaxbart' has no attribute {name!r}")

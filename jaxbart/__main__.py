@@ -1,0 +1,3 @@
+from jaxbart.cli.app import main
+
+main()

@@ -1,0 +1,67 @@
+"""Beam search, by the rules of `transformers`."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxbart.decoding.plan import Plan
+from jaxbart.decoding.search import Hypotheses, Search, ends_sequence, process
+
+
+def extend_beams(
+    plan: Plan, search: Search, logits: Float[Array, "lanes vocab"]
+) -> tuple[Search, Int[Array, " lanes"]]:
+    """Replace the beams by their best continuations. Returns the search and each beam's parent."""
+    candidates, parents = _best_continuations(plan, search, logits)
+    ended = ends_sequence(plan, search, candidates.tokens[:, search.length])
+    length = search.length + 1
+
+    scores, kept = lax.top_k(jnp.where(ended, -jnp.inf, candidates.scores), plan.lanes)
+    running = candidates.take(kept)._replace(scores=scores)
+
+    # A candidate may finish only if it would have been a beam.
+    finishes = ended & (jnp.arange(len(ended)) < plan.lanes)
+    final_scores = jnp.where(finishes, candidates.scores / _length_penalty(plan, length), -jnp.inf)
+    pool: Hypotheses = jax.tree.map(
+        lambda *parts: jnp.concatenate(parts),
+        search.finished,
+        candidates._replace(scores=final_scores),
+    )
+    finished = pool.take(lax.top_k(pool.scores, plan.lanes)[1])
+
+    search = search._replace(running=running, finished=finished, length=length)
+    return search._replace(done=_is_settled(plan, search)), parents[kept]
+
+
+def _best_continuations(
+    plan: Plan, search: Search, logits: Float[Array, "lanes vocab"]
+) -> tuple[Hypotheses, Int[Array, " candidate"]]:
+    """Enough candidates, best first, that a full set of beams is left if every EOS is chosen."""
+    log_probs = jax.nn.log_softmax(logits)
+    wanted = plan.lanes * max(2, 1 + len(plan.eos_ids))
+    per_beam = min(wanted, logits.shape[-1])
+    gains, tokens = lax.top_k(process(plan, search, log_probs), per_beam)
+    totals = jnp.where(search.live[:, None], search.running.scores[:, None] + gains, -jnp.inf)
+    scores, best = lax.top_k(totals.ravel(), min(wanted, totals.size))
+    parents, tokens = best // per_beam, tokens.ravel()[best]
+    chosen = log_probs[parents, tokens]
+    return search.running.take(parents).append(search.length, tokens, chosen, scores), parents
+
+
+def _length_penalty(plan: Plan, length: Array | int) -> Array:
+    """generated ** length_penalty, or Wu et al. 2016's ((5 + generated) / 6) ** alpha."""
+    generated = jnp.float32(length - len(plan.prompt))
+    return jnp.power((plan.length_offset + generated) / (plan.length_offset + 1), plan.length_exponent)
+
+
+def _is_settled(plan: Plan, search: Search) -> Bool[Array, ""]:
+    """Whether the rule that `early_stopping` names sees no point in going on."""
+    worst_finished = search.finished.scores.min()  # -inf until every lane has a finished beam.
+    best_length = search.length
+    if plan.early_stopping == "never":
+        best_length = jnp.where(plan.length_exponent > 0, plan.max_length, search.length)
+    may_improve = search.running.scores[0] / _length_penalty(plan, best_length) > worst_finished
+    if plan.early_stopping is True:
+        return ~may_improve | (worst_finished > -jnp.inf)
+    return ~may_improve

@@ -1,0 +1,50 @@
+"""Guess each lane's next tokens by copying from the source, as summaries mostly do.
+
+A guess only saves a pass when the search then picks that very token, so it cannot change a result.
+"""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from jaxbart.decoding.plan import Plan
+from jaxbart.decoding.processors import NO_TOKEN, History
+from jaxbart.decoding.search import Search
+
+_LONGEST_MATCH = 8
+_DRAFTS_PER_MATCHED_TOKEN = 3
+
+
+def copy_from_source(history: History, count: int) -> Int[Array, " count"]:
+    """What follows the longest match of the output's end in the source, or NO_TOKEN.
+
+    A short match is a weak guess, so it is trusted for only a few tokens.
+    """
+    size = len(history.source)
+    source = jnp.pad(history.source, (_LONGEST_MATCH, count), constant_values=NO_TOKEN)
+    suffix = history.last(_LONGEST_MATCH)
+    unbroken, matched = jnp.ones(size, bool), jnp.zeros(size, jnp.int32)
+    for back in range(_LONGEST_MATCH):
+        token = suffix[-1 - back]
+        unbroken &= (source[_LONGEST_MATCH - back :][:size] == token) & (token != NO_TOKEN)
+        matched += unbroken
+    following = source[_LONGEST_MATCH + matched.argmax() + 1 + jnp.arange(count)]
+    trusted = jnp.arange(count) < _DRAFTS_PER_MATCHED_TOKEN * matched.max()
+    return jnp.where(trusted, following, NO_TOKEN)
+
+
+def draft(
+    plan: Plan, search: Search
+) -> tuple[Int[Array, "depth lanes"], Bool[Array, "depth lanes"]]:
+    """Each lane's newest token and then its drafts, and which of them are worth computing."""
+    tokens = search.running.tokens[None, :, search.length - 1]
+    if plan.depth > 1:
+
+        def draft_lane(lane: Array) -> Array:
+            return copy_from_source(History(lane, search.length, search.source), plan.depth - 1)
+
+        tokens = jnp.concatenate([tokens, jax.vmap(draft_lane, out_axes=1)(search.running.tokens)])
+    # Lanes advance together, so a draft is useless unless every live lane has one that deep.
+    complete = ((tokens != NO_TOKEN) | ~search.live).all(-1)
+    fits = search.length + jnp.arange(plan.depth) < plan.max_length
+    return jnp.maximum(tokens, 0), (complete & fits)[:, None] & search.live

@@ -1,0 +1,199 @@
+"""Logits processors: pure functions `(scores, history) -> scores` for one sequence.
+
+Those here are pytrees, so their numbers are traced and changing one compiles nothing.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxbart.decoding.options import Options, as_ids
+
+NO_TOKEN = -1
+Scores = Float[Array, " vocab"]
+
+
+class History(NamedTuple):
+    """What a processor knows. Both arrays hold -1 where there is no token."""
+
+    tokens: Int[Array, " capacity"]  # The sequence so far, from its start token.
+    length: Int[Array, ""]
+    source: Int[Array, " source"]
+
+    def last(self, count: int) -> Int[Array, " count"]:
+        """The latest `count` tokens, oldest first, with -1 before the start."""
+        places = self.length - count + jnp.arange(count)
+        return jnp.where(places >= 0, self.tokens[places], NO_TOKEN)
+
+
+Processor = Callable[[Scores, History], Scores]
+
+
+@dataclass_transform(frozen_default=True)
+def pytree[T](cls: type[T]) -> type[T]:
+    return jax.tree_util.register_dataclass(dataclass(frozen=True)(cls))
+
+
+def static() -> Any:
+    return field(metadata={"static": True})
+
+
+def _ban(scores: Scores, ids: Any, where: Bool[Array, "..."] | bool = True) -> Scores:
+    return scores.at[jnp.where(where & (ids >= 0), ids, len(scores))].set(-jnp.inf, mode="drop")
+
+
+@pytree
+class PenalizeRepeats:
+    """Make every token of the history less likely (Keskar et al. 2019)."""
+
+    penalty: float
+
+    def __call__(self, scores: Scores, history: History) -> Scores:
+        seen = jnp.where(history.tokens >= 0, history.tokens, len(scores))
+        before = scores.at[seen].get(mode="clip")
+        after = jnp.where(before < 0, before * self.penalty, before / self.penalty)
+        return scores.at[seen].set(after, mode="drop")
+
+
+@pytree
+class BlockNgrams:
+    """Ban a token that would complete an n-gram which the output, or the source, already has."""
+
+    size: int = static()
+    of_source: bool = static()
+
+    def __call__(self, scores: Scores, history: History) -> Scores:
+        text = history.source if self.of_source else history.tokens
+        starts = jnp.arange(max(len(text) - self.size + 1, 0))
+        ngrams = text[starts[:, None] + jnp.arange(self.size)]
+        beginnings = ngrams[:, :-1]
+        matches = (beginnings == history.last(self.size - 1)) & (beginnings >= 0)
+        return _ban(scores, ngrams[:, -1], matches.all(-1))
+
+
+@pytree
+class BanWords:
+    """Ban the last token of each word whose other tokens were just generated."""
+
+    words: Int[np.ndarray, "word token"]  # Padded on the left with NO_TOKEN.
+
+    def __call__(self, scores: Scores, history: History) -> Scores:
+        beginnings = self.words[:, :-1]
+        matches = (history.last(beginnings.shape[1]) == beginnings) | (beginnings == NO_TOKEN)
+        return _ban(scores, self.words[:, -1], matches.all(-1))
+
+
+@pytree
+class BanUntil:
+    """Ban `ids` while the sequence is shorter than `length`."""
+
+    ids: Int[np.ndarray, " id"]
+    length: int
+
+    def __call__(self, scores: Scores, history: History) -> Scores:
+        return _ban(scores, self.ids, history.length < self.length)
+
+
+@pytree
+class ForceAt:
+    """Allow only `ids` once the sequence is `length` long."""
+
+    ids: Int[np.ndarray, " id"]
+    length: int
+
+    def __call__(self, scores: Scores, history: History) -> Scores:
+        allowed = (jnp.arange(len(scores)) == self.ids[:, None]).any(0)
+        return jnp.where(history.length == self.length, jnp.where(allowed, 0, -jnp.inf), scores)
+
+
+def _keep_best(scores: Scores, weights: Array, wanted: float) -> Scores:
+    """Keep the fewest best scores whose `weights` reach `wanted`, and any that tie with them.
+
+    The cut-off is found bit by bit, which is far cheaper than sorting a vocabulary.
+    """
+    bits = lax.bitcast_convert_type(scores, jnp.uint32)
+    sign = jnp.uint32(1 << 31)
+    ranks = jnp.where(bits >= sign, ~bits, bits | sign)  # Ordered as the scores are.
+
+    def try_bit(cutoff: Array, bit: Array) -> tuple[Array, None]:
+        enough = jnp.where(ranks >= cutoff | bit, weights, 0).sum() >= wanted
+        return jnp.where(enough, cutoff | bit, cutoff), None
+
+    cutoff, _ = lax.scan(try_bit, jnp.uint32(0), sign >> jnp.arange(32, dtype=jnp.uint32))
+    return jnp.where(ranks >= cutoff, scores, -jnp.inf)
+
+
+@pytree
+class Temperature:
+    temperature: float
+
+    def __call__(self, scores: Scores, history: History) -> Scores:
+        # Shifted first, so that a tiny temperature cannot overflow.
+        return (scores - scores.max()) / jnp.maximum(self.temperature, 1e-30)
+
+
+@pytree
+class TopK:
+    k: int
+
+    def __call__(self, scores: Scores, history: History) -> Scores:
+        return _keep_best(scores, jnp.ones(len(scores), jnp.int32), self.k)
+
+
+@pytree
+class TopP:
+    """Nucleus sampling (Holtzman et al. 2019)."""
+
+    p: float
+
+    def __call__(self, scores: Scores, history: History) -> Scores:
+        return _keep_best(scores, jax.nn.softmax(scores), self.p)
+
+
+@pytree
+class MinP:
+    """Keep tokens at least `p` times as likely as the best."""
+
+    p: float
+
+    def __call__(self, scores: Scores, history: History) -> Scores:
+        return jnp.where(scores >= scores.max() + jnp.log(self.p), scores, -jnp.inf)
+
+
+def processors_for(options: Options) -> tuple[Processor, ...]:
+    """The processors that `options` call for, in the order that `transformers` applies them."""
+    eos, forced_eos = as_ids(options.eos_token_id), as_ids(options.forced_eos_token_id)
+    words = [word for word in options.bad_words_ids if not (len(word) == 1 and word[0] in eos)]
+    first_token = as_ids(options.forced_bos_token_id)
+    own_size, source_size = options.no_repeat_ngram_size, options.encoder_no_repeat_ngram_size
+    candidates: list[tuple[object, Processor]] = [
+        (options.repetition_penalty != 1, PenalizeRepeats(float(options.repetition_penalty))),
+        (own_size, BlockNgrams(own_size, of_source=False)),
+        (source_size, BlockNgrams(source_size, of_source=True)),
+        (words, BanWords(_align_right(words))),
+        (eos, BanUntil(np.array(eos, np.int32), options.shortest)),
+        (first_token, ForceAt(np.array(first_token, np.int32), 1)),
+        (forced_eos, ForceAt(np.array(forced_eos, np.int32), options.longest - 1)),
+        (options.suppress_tokens, BanWords(_align_right([[x] for x in options.suppress_tokens]))),
+        *((True, _as_pytree(function)) for function in options.logits_processor),
+        (options.do_sample, Temperature(float(options.temperature))),
+        (options.top_k, TopK(options.top_k)),
+        (options.top_p < 1, TopP(float(options.top_p))),
+        (options.min_p, MinP(float(options.min_p))),
+    ]
+    return tuple(processor for wanted, processor in candidates if wanted)
+
+
+def _align_right(words: Sequence[Sequence[int]]) -> np.ndarray:
+    width = max(map(len, words), default=0)
+    return np.array([[NO_TOKEN] * (width - len(word)) + list(word) for word in words], np.int32)
+
+
+def _as_pytree(function: Processor) -> Processor:
+    return jax.tree_util.Partial(function) if jax.tree_util.all_leaves([function]) else function

@@ -1,0 +1,69 @@
+"""One input's search, in the form that the sampler and beam search share.
+
+A search has lanes: its beams, or its independent samples. All lanes are equally long.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxbart.decoding.plan import Plan
+from jaxbart.decoding.processors import NO_TOKEN, History
+
+
+class Hypotheses(NamedTuple):
+    tokens: Int[Array, "lanes capacity"]  # From the start token on; NO_TOKEN after the end.
+    log_probs: Float[Array, "lanes capacity"]  # The model's own, before any processor.
+    scores: Float[Array, " lanes"]  # What the search ranks by; -inf marks an empty lane.
+
+    def take(self, lanes: Int[Array, " lanes"]) -> "Hypotheses":
+        return Hypotheses(*(array[lanes] for array in self))
+
+    def append(self, place: Array, tokens: Array, log_probs: Array, scores: Array) -> "Hypotheses":
+        return Hypotheses(
+            self.tokens.at[:, place].set(tokens), self.log_probs.at[:, place].set(log_probs), scores
+        )
+
+
+class Search(NamedTuple):
+    running: Hypotheses
+    finished: Hypotheses
+    length: Int[Array, ""]
+    done: Bool[Array, ""]
+    source: Int[Array, " source"]
+    key: Array
+
+    @property
+    def live(self) -> Bool[Array, " lanes"]:
+        return (self.running.scores > -jnp.inf) & ~self.done
+
+
+def begin_search(plan: Plan, source: Int[Array, " source"], key: Array) -> Search:
+    shape = (plan.lanes, plan.capacity)
+    tokens = jnp.full(shape, NO_TOKEN, jnp.int32).at[:, : len(plan.prompt)].set(plan.prompt)
+    empty = Hypotheses(
+        tokens, jnp.zeros(shape, jnp.float32), jnp.full(plan.lanes, -jnp.inf, jnp.float32)
+    )
+    # Beams begin alike, so all but one would only duplicate its candidates.
+    starters = 1 if plan.is_beam_search else plan.lanes
+    running = empty._replace(scores=empty.scores.at[:starters].set(0))
+    return Search(running, empty, jnp.int32(len(plan.prompt)), jnp.bool(False), source, key)
+
+
+def process(
+    plan: Plan, search: Search, scores: Float[Array, "lanes vocab"]
+) -> Float[Array, "lanes vocab"]:
+    """Apply the logits processors, to each lane with its own history."""
+
+    def process_lane(scores: Array, tokens: Array) -> Array:
+        for processor in plan.processors:
+            scores = processor(scores, History(tokens, search.length, search.source))
+        return scores
+
+    return jax.vmap(process_lane)(scores, search.running.tokens)
+
+
+def ends_sequence(plan: Plan, search: Search, tokens: Int[Array, " n"]) -> Bool[Array, " n"]:
+    return (tokens[:, None] == plan.eos_ids).any(-1) | (search.length + 1 >= plan.max_length)

@@ -1,0 +1,76 @@
+"""Decode a batch from start to end, and read the results."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxbart.decoding.loop import Step, begin, prefill, run
+from jaxbart.decoding.options import Options
+from jaxbart.decoding.plan import Plan, make_plan
+from jaxbart.decoding.processors import NO_TOKEN
+from jaxbart.decoding.search import Hypotheses
+from jaxbart.errors import JaxbartError, require_integer
+
+PASSES_PER_CHECK = 8
+
+
+class Sequences(NamedTuple):
+    """`num_return_sequences` results for each input; beams come best first."""
+
+    tokens: Int[Array, "batch sequence token"]  # Generated ids, then `pad_token_id`.
+    lengths: Int[Array, "batch sequence"]  # 0 if the options banned every token.
+    log_probs: Float[Array, "batch sequence token"]  # The model's own; 0 after the end.
+    ended: Bool[Array, "batch sequence"]  # True if the last token is an EOS.
+
+    @property
+    def scores(self) -> Float[Array, "batch sequence"]:
+        return self.log_probs.sum(-1)
+
+
+def read_sequences(plan: Plan, hypotheses: Hypotheses) -> Sequences:
+    generated = (slice(None), slice(plan.returned), slice(len(plan.prompt), None))
+    tokens, log_probs = hypotheses.tokens[generated], hypotheses.log_probs[generated]
+    present = (tokens != NO_TOKEN) & (hypotheses.scores[:, : plan.returned, None] > -jnp.inf)
+    return Sequences(
+        tokens=jnp.where(present, tokens, plan.pad_id),
+        lengths=present.sum(-1),
+        log_probs=jnp.where(present, log_probs, 0),
+        ended=(present & (tokens[..., None] == plan.eos_ids).any(-1)).any(-1),
+    )
+
+
+def generate(
+    step: Step,
+    make_cache: Callable[[int], Any],
+    options: Options,
+    *,
+    source: Int[Array, "batch source"],
+    key: Array | None = None,
+    draft_length: int = 0,
+) -> Sequences:
+    """Greedy decoding, sampling or beam search for any model, as one traceable function.
+
+    Args:
+        step: `(cache, rows) -> (logits, cache)`; see `Rows`.
+        make_cache: gives an empty cache with that many slots for each input.
+        options: how to decode.
+        source: the inputs' ids, with -1 as padding, for drafts and logits processors. A model
+            without a source passes an array of shape `(batch, 1)` filled with -1.
+        key: needed for sampling. Input `i` draws with `fold_in(key, i)`.
+        draft_length: how many tokens copied from the source to check in each pass.
+    """
+    require_integer("draft_length", draft_length, 0, 64)
+    if key is None and options.do_sample:
+        raise JaxbartError("do_sample needs a key, such as key=jax.random.key(0).")
+    plan, batch = make_plan(options, draft_length), len(source)
+    key = jax.random.key(0) if key is None else key
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(batch))
+    cache = prefill(step, plan, make_cache(plan.slots), batch, plan.slots)
+    state = begin(plan, cache, jnp.asarray(source, jnp.int32), keys)
+    state = run(step, plan, state, lambda state: ~state.search.done.all(), PASSES_PER_CHECK)
+    found = read_sequences(plan, state.search.finished)
+    width = options.longest - len(options.prompt)
+    return found._replace(tokens=found.tokens[..., :width], log_probs=found.log_probs[..., :width])

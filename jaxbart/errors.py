@@ -1,0 +1,43 @@
+"""What jaxbart raises and warns, and the checks that configs and options share."""
+
+import difflib
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+
+
+class JaxbartError(ValueError):
+    """Bad input, options or files. The message names the cause and the remedy."""
+
+
+class TruncationWarning(UserWarning):
+    """Part of an input was cut off, as the caller allowed."""
+
+
+def require(holds: bool, name: str, value: object, expected: str) -> None:
+    if not holds:
+        raise JaxbartError(f"{name} must be {expected}, not {value!r}.")
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def require_integer(name: str, value: int, lowest: int, highest: int = 2**31 - 1) -> None:
+    holds = is_integer(value) and lowest <= value <= highest
+    require(holds, name, value, f"a whole number from {lowest} to {highest:,}")
+
+
+def require_choice(name: str, value: object, choices: Collection[str]) -> None:
+    holds = isinstance(value, str) and value in choices
+    require(holds, name, value, "one of " + ", ".join(choices))
+
+
+def suggestion(name: str, known: Collection[str]) -> str:
+    """A sentence that offers the known name closest to a mistyped one, if any is close."""
+    close = difflib.get_close_matches(name, known, n=1)
+    return f" Did you mean {close[0]}?" if close else ""

@@ -1,0 +1,97 @@
+"""One Transformer layer, for the encoder and the decoder alike."""
+
+from dataclasses import dataclass
+from typing import NotRequired, TypedDict
+
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxbart.config import Activation
+from jaxbart.errors import JaxbartError
+from jaxbart.functional.cache import KeyValues, append_to_cache
+from jaxbart.functional.dropout import dropout, split_key
+from jaxbart.functional.feed_forward import FeedForwardParams, feed_forward
+from jaxbart.functional.multi_head import (
+    CrossAttentionParams,
+    SelfAttentionParams,
+    attend,
+    cross_attention,
+    project_self,
+)
+from jaxbart.functional.norm import NormParams, layer_norm
+from jaxbart.functional.ops import PLAIN, Ops
+
+
+class BlockParams(TypedDict):
+    self_attention: SelfAttentionParams
+    self_attention_norm: NormParams
+    cross_attention: NotRequired[CrossAttentionParams]
+    cross_attention_norm: NotRequired[NormParams]
+    feed_forward: FeedForwardParams
+    feed_forward_norm: NormParams
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockSpec:
+    """What a block needs to know besides its parameters. Static under `jax.jit`."""
+
+    heads: int
+    activation: Activation = "gelu"
+    dropout: float = 0.0
+    attention_dropout: float = 0.0
+    activation_dropout: float = 0.0
+
+
+def block(
+    params: BlockParams,
+    x: Float[Array, "*batch query model"],
+    spec: BlockSpec,
+    *,
+    mask: Bool[Array, "*#batch #query key"] | None = None,
+    memory: KeyValues | None = None,
+    memory_mask: Bool[Array, "*#batch #query source"] | None = None,
+    cache: KeyValues | None = None,
+    offset: Int[Array, "#batch"] | None = None,
+    dropout_key: Array | None = None,
+    ops: Ops = PLAIN,
+) -> tuple[Float[Array, "*batch query model"], KeyValues]:
+    """Self-attention, cross-attention if there is a `memory`, then the feed-forward network.
+
+    Each is wrapped as LayerNorm(x + Dropout(Sublayer(x))). With a `cache`, the keys and values of
+    `x` are written to it at `offset`, and `mask` ranges over its slots. Returns the output, and
+    the keys and values that self-attention read: the updated cache, if one was given.
+    """
+    keys = iter(split_key(dropout_key, 6))
+
+    def add_and_norm(norm: NormParams, x: Array, update: Array) -> Array:
+        return layer_norm(norm, x + dropout(update, spec.dropout, next(keys)))
+
+    query, seen = project_self(params["self_attention"], x, spec.heads, ops)
+    if cache is not None:
+        if offset is None or mask is None:
+            raise JaxbartError("A cache needs an offset to write at, and a mask over its slots.")
+        seen = append_to_cache(cache, seen, offset)
+    output = params["self_attention"]["output"]
+    update = attend(output, query, seen, mask, spec.attention_dropout, next(keys), ops)
+    x = add_and_norm(params["self_attention_norm"], x, update)
+
+    if memory is not None:
+        update = cross_attention(
+            params["cross_attention"],
+            x,
+            memory,
+            mask=memory_mask,
+            dropout_rate=spec.attention_dropout,
+            dropout_key=next(keys),
+            ops=ops,
+        )
+        x = add_and_norm(params["cross_attention_norm"], x, update)
+
+    update = feed_forward(
+        params["feed_forward"],
+        x,
+        activation=spec.activation,
+        dropout_rate=spec.activation_dropout,
+        dropout_key=next(keys),
+        ops=ops,
+    )
+    return add_and_norm(params["feed_forward_norm"], x, update), seen

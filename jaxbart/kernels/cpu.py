@@ -1,0 +1,71 @@
+"""Products and attention for CPUs: the kernels in `native/`, and plain JAX without them."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool
+
+from jaxbart.functional.linear import Int8Matrix, LinearParams, contract
+from jaxbart.functional.ops import Ops
+
+_LANES = 8
+_WIDEST_HEAD = 256
+_FEW_ROWS = 64
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class XlaCpuOps(Ops):
+    """Plain JAX, arranged for XLA's CPU back end."""
+
+    def linear(self, params: LinearParams, x: Array) -> Array:
+        weight = params["weight"]
+        if isinstance(weight, Int8Matrix) or math.prod(x.shape[:-1]) > _FEW_ROWS:
+            return super().linear(params, x)
+        # XLA repacks a product's right operand on every call, so make that the small one.
+        # The barriers keep it from undoing the transposes.
+        columns = lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T.astype(weight.dtype))
+        product: Array = lax.optimization_barrier(contract("oi,ir->or", weight, columns))
+        return product.T.reshape(*x.shape[:-1], -1) + params["bias"]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class NativeOps(XlaCpuOps):
+    """The AVX2 kernels. They have no gradient, and skip dead rows and masked keys."""
+
+    live: Bool[Array, "*rows"] | None = None
+    # Where XLA has wider vectors than the kernels, it keeps the products that arithmetic limits.
+    only_few_rows: bool = field(default=False, metadata={"static": True})
+
+    def only(self, live: Bool[Array, "*rows"]) -> "NativeOps":
+        return replace(self, live=live)
+
+    def linear(self, params: LinearParams, x: Array) -> Array:
+        weight, bias = params["weight"], params["bias"]
+        rows = x.shape[:-1]
+        if x.shape[-1] % 16 or (self.only_few_rows and math.prod(rows) > _FEW_ROWS // 2):
+            return super().linear(params, x)
+        values, scale = weight if isinstance(weight, Int8Matrix) else (weight, jnp.zeros(0))
+        live = jnp.ones(rows, bool) if self.live is None else self.live
+        result = jax.ShapeDtypeStruct((*rows, len(values)), jnp.float32)
+        floats = [array.astype(jnp.float32) for array in (x, scale, bias)]
+        return jax.ffi.ffi_call("jaxbart_linear", result)(floats[0], values, *floats[1:], live)
+
+    def attention(self, query: Array, key: Array, value: Array, mask: Array | None) -> Array:
+        batch, _, queries, width = query.shape
+        if width % _LANES or width > _WIDEST_HEAD:
+            return super().attention(query, key, value, mask)
+        keys = key.shape[-2]
+        visible = jnp.broadcast_to(True if mask is None else mask, (batch, 1, queries, keys))[:, 0]
+        if self.live is not None:
+            visible &= self.live[..., None]
+        # The kernel reads the mask of eight queries for one key as one word.
+        visible = jnp.pad(visible, ((0, 0), (0, -queries % _LANES), (0, 0)))
+        visible = visible.reshape(batch, -1, _LANES, keys).swapaxes(-1, -2)
+        result = jax.ShapeDtypeStruct(query.shape, jnp.float32)
+        call = jax.ffi.ffi_call("jaxbart_attention", result)
+        return call(query.astype(jnp.float32), key, value, visible)

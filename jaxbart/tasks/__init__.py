@@ -1,0 +1,1 @@
+"""Text in, text out. This layer owns the `jit` boundary for inference."""

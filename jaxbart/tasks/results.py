@@ -1,0 +1,53 @@
+"""What `Model.generate` returns."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from jaxbart.decoding import Sequences
+from jaxbart.errors import JaxbartError
+from jaxbart.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """One generated sequence.
+
+    Attributes:
+        text: decoded without special tokens, prefix or clean-up of spaces.
+        tokens: the generated ids, without the start token or a `decoder_prefix`.
+        log_probs: the model's own log-probability of each token, before any penalty, forcing
+            or temperature.
+        finish_reason: "length" if the maximum length ended it, also by forcing an EOS.
+        alternatives: the further results of `num_return_sequences`; beams come best first.
+    """
+
+    text: str
+    tokens: list[int]
+    log_probs: list[float]
+    finish_reason: Literal["eos", "length"]
+    alternatives: tuple["Result", ...] = ()
+
+    @property
+    def score(self) -> float:
+        """The summed log-probability of the tokens."""
+        return sum(self.log_probs)
+
+
+def read_result(sequences: Sequences, tokenizer: Tokenizer, forced_end: int | None) -> Result:
+    """One input's result. `forced_end` is the length at which EOS is the only choice."""
+    results = []
+    for tokens, length, log_probs, ended in zip(*(x.tolist() for x in sequences), strict=True):
+        if length:
+            result = Result(
+                text=tokenizer.decode(tokens[:length]),
+                tokens=tokens[:length],
+                log_probs=log_probs[:length],
+                finish_reason="eos" if ended and length != forced_end else "length",
+            )
+            results.append(result)
+    if not results:
+        raise JaxbartError(
+            "Decoding reached a step at which every token was banned or NaN; relax "
+            "suppress_tokens, bad_words_ids, the n-gram limits or logits_processor."
+        )
+    return replace(results[0], alternatives=tuple(results[1:]))

@@ -1,0 +1,1 @@
+"""Text in and out: tokenizers, length buckets and users' files."""
