@@ -2,24 +2,25 @@
 
 import hashlib
 import json
+import os
 import subprocess
 import sys
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from benchmarks import peers
 from benchmarks.machine import THREADS
 from benchmarks.workers.protocol import Output
 
 ROOT = Path(__file__).parent.parent
+CPU_ONLY = {"JAX_PLATFORMS": "cpu"}  # Where the peers run.
 
 
-@dataclass(frozen=True)
-class Reply:
+class Reply(NamedTuple):
     outputs: list[Output]
     seconds: float
     peak_memory_bytes: int
+    compile_seconds: float  # Since the process began.
     version: str
 
 
@@ -38,6 +39,7 @@ class Engine:
             stdout=subprocess.PIPE,
             text=True,
             cwd=ROOT,
+            env=os.environ | CPU_ONLY,
         )
 
     def summarize(self, texts: list[str], batch_size: int = 1, **options: Any) -> Reply:

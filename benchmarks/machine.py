@@ -4,9 +4,10 @@ import os
 import platform
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
+
+from jaxbart.host import cpu_facts, cpu_features
 
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 VECTOR_FEATURES = ("avx2", "avx512f", "avx512_vnni", "avx512_bf16", "amx_tile")
@@ -14,12 +15,10 @@ VECTOR_FEATURES = ("avx2", "avx512f", "avx512_vnni", "avx512_bf16", "amx_tile")
 
 def describe_cpu() -> str:
     """The processor's name, generation and vector units, on which every ratio depends."""
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    facts = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
+    facts = cpu_facts()
     if "model name" not in facts:
         return f"{platform.processor() or platform.machine()}, {THREADS} threads"
-    features = [name for name in VECTOR_FEATURES if name in facts.get("flags", "").split()]
+    features = [name for name in VECTOR_FEATURES if name in cpu_features()]
     generation = f"family {facts.get('cpu family')}, model {facts.get('model')}"
     return f"{facts['model name']} ({generation}; {', '.join(features)}), {THREADS} threads"
 

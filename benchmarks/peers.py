@@ -1,13 +1,21 @@
 """The peers' own environment, and the checkpoint converted for CTranslate2."""
 
-import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxbart", "benchmarks")
+from jaxbart.host import cache_home
+
+HOME = cache_home() / "benchmarks"
 REQUIREMENTS = ["torch==2.13.0", "transformers==5.27.1", "ctranslate2==4.9.4"]
+
+
+def _base_python() -> str:
+    """Python 3.11 if there is one that runs, else ours."""
+    found = shutil.which("python3.11")
+    runs = found and subprocess.run([found, "-V"], capture_output=True).returncode == 0
+    return found if found and runs else sys.executable
 
 
 def interpreter() -> Path:
@@ -17,8 +25,7 @@ def interpreter() -> Path:
     wanted = "\n".join(REQUIREMENTS)
     if not (receipt.exists() and receipt.read_text() == wanted):
         print(f"Installing the peers in {folder}", file=sys.stderr)
-        base = shutil.which("python3.11") or sys.executable
-        subprocess.run([base, "-m", "venv", folder], check=True)
+        subprocess.run([_base_python(), "-m", "venv", folder], check=True)
         subprocess.run([python, "-m", "pip", "install", "--quiet", *REQUIREMENTS], check=True)
         receipt.write_text(wanted)
     return python

@@ -5,6 +5,7 @@ import resource
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 Output = dict[str, Any]
@@ -13,11 +14,16 @@ Summarize = Callable[[list[str], int, dict[str, Any]], list[Output]]
 
 def peak_memory_bytes() -> int:
     """The largest resident size that this process has had."""
+    status = Path("/proc/self/status")
+    if status.exists():  # Linux's getrusage would count the parent's size at the fork.
+        return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
-def serve(load: Callable[..., Summarize], version: str) -> None:
+def serve(
+    load: Callable[..., Summarize], version: str, compile_seconds: Callable[[], float] = float
+) -> None:
     """Load the engine that the command line describes, then answer until input ends."""
     summarize = load(**json.loads(sys.argv[1]))
     for line in sys.stdin:
@@ -28,6 +34,7 @@ def serve(load: Callable[..., Summarize], version: str) -> None:
             "outputs": outputs,
             "seconds": time.perf_counter() - start,
             "peak_memory_bytes": peak_memory_bytes(),
+            "compile_seconds": compile_seconds(),
             "version": version,
         }
         print(json.dumps(reply), flush=True)

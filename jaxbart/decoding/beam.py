@@ -52,7 +52,9 @@ def _best_continuations(
 def _length_penalty(plan: Plan, length: Array | int) -> Array:
     """generated ** length_penalty, or Wu et al. 2016's ((5 + generated) / 6) ** alpha."""
     generated = jnp.float32(length - len(plan.prompt))
-    return jnp.power((plan.length_offset + generated) / (plan.length_offset + 1), plan.length_exponent)
+    return jnp.power(
+        (plan.length_offset + generated) / (plan.length_offset + 1), plan.length_exponent
+    )
 
 
 def _is_settled(plan: Plan, search: Search) -> Bool[Array, ""]:

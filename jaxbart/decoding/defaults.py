@@ -57,7 +57,9 @@ def resolve_options(inherited: Mapping[str, Any], requested: Mapping[str, Any]) 
             "docs/decoding.md lists them."
         )
     asked = {name for name, value in requested.items() if value is not None}
-    merged = {name: value for name, value in {**inherited, **requested}.items() if value is not None}
+    merged = {
+        name: value for name, value in {**inherited, **requested}.items() if value is not None
+    }
     for name, neutral in UNSUPPORTED.items():
         if merged.pop(name, neutral) != neutral:
             remedy = "leave it out" if name in asked else f"pass {name}=None, or delete it there"

@@ -147,7 +147,9 @@ class Options:
         words, processors = self.bad_words_ids, self.logits_processor
         are_words = _is_list_of(words, lambda word: _is_list_of(word, _is_id) and len(word) > 0)
         require(are_words, "bad_words_ids", words, "a list of non-empty lists of token ids")
-        require(_is_list_of(processors, callable), "logits_processor", processors, "a list of functions")
+        require(
+            _is_list_of(processors, callable), "logits_processor", processors, "a list of functions"
+        )
         object.__setattr__(self, "bad_words_ids", tuple(map(as_ids, words)))
         object.__setattr__(self, "logits_processor", tuple(processors))
 

@@ -23,6 +23,11 @@ class Stored:
     zero_if_absent: bool = False
     skipped_rows: int = 0
 
+    @property
+    def joined_shape(self) -> tuple[int, ...]:
+        parts = 1 if self.is_tied else len(self.names)
+        return (parts * (self.shape[0] - self.skipped_rows), *self.shape[1:])
+
 
 def bart_layout(config: Config) -> dict[str, Any]:
     """The tree of `functional.transformer.Params`, with a `Stored` at each leaf."""
@@ -31,7 +36,10 @@ def bart_layout(config: Config) -> dict[str, Any]:
     return {
         "embedding": {
             "weight": Stored(
-                tuple(f"{name}.weight" for name in tied), (vocab, width), is_weight=True, is_tied=True
+                tuple(f"{name}.weight" for name in tied),
+                (vocab, width),
+                is_weight=True,
+                is_tied=True,
             ),
             "bias": Stored(("final_logits_bias",), (vocab,), zero_if_absent=True),
         },
@@ -44,7 +52,9 @@ def _stack(config: Config, side: str, depth: int, hidden: int) -> dict[str, Any]
     width = config.d_model
     table = (config.max_position_embeddings + _POSITION_OFFSET, width)
     return {
-        "positions": Stored((f"{side}.embed_positions.weight",), table, skipped_rows=_POSITION_OFFSET),
+        "positions": Stored(
+            (f"{side}.embed_positions.weight",), table, skipped_rows=_POSITION_OFFSET
+        ),
         "embedding_norm": _norm(f"{side}.layernorm_embedding", width),
         "layers": [
             _block(f"{side}.layers.{index}", width, hidden, reads_source=side == "decoder")

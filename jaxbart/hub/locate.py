@@ -2,9 +2,11 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils.tqdm import tqdm
 
 from jaxbart.errors import JaxbartError
 
@@ -20,6 +22,13 @@ _FILES = [
 ]
 
 
+class _LateProgress(tqdm):
+    """Appears only if there turns out to be something to download."""
+
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        super().__init__(*arguments, **settings | {"delay": 2})
+
+
 def locate(model: str | os.PathLike[str], revision: str | None) -> Path:
     """The folder itself, or the Hub's cached copy, downloaded if need be."""
     path, name = Path(model).expanduser(), os.fspath(model)
@@ -32,7 +41,11 @@ def locate(model: str | os.PathLike[str], revision: str | None) -> Path:
     if not isinstance(model, str) or name.startswith((".", "/", "~")):
         raise JaxbartError(f"There is no model folder {name}; check the path.")
     try:
-        return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=_FILES))
+        return Path(
+            huggingface_hub.snapshot_download(
+                name, revision=revision, allow_patterns=_FILES, tqdm_class=_LateProgress
+            )
+        )
     except hub_errors.IncompleteSnapshotError as error:
         # Other libraries cache fewer files. Loading says so if one that matters is missing.
         return Path(error.snapshot_path)

@@ -1,17 +1,16 @@
 """Load parameters strictly, converting one tensor at a time to the precision asked for."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import jax
 import numpy as np
-from jax.typing import DTypeLike
 
 from jaxbart.config import Config, Precision
 from jaxbart.errors import JaxbartError
-from jaxbart.functional.linear import Int8Matrix, Weight, quantize
+from jaxbart.functional.linear import Int8Matrix, quantize
 from jaxbart.functional.transformer import Params
 from jaxbart.hub.bart import IGNORED, PREFIX, Stored, bart_layout
 from jaxbart.hub.tensors import Tensors
@@ -23,39 +22,43 @@ _ROWS_AT_ONCE = 128  # Few enough that quantising them stays in the cache.
 def load_params(folder: Path, config: Config, precision: Precision) -> Params:
     tensors, layout = Tensors(folder, PREFIX), bart_layout(config)
     _check_contents(tensors, jax.tree.leaves(layout))
-
-    def load(stored: Stored) -> Weight:
-        shape = list(stored.shape)
-        shape[0] = shape[0] * (1 if stored.is_tied else len(stored.names)) - stored.skipped_rows
-        parts = _read_parts(tensors, stored)
-        return assemble(parts, tuple(shape), precision if stored.is_weight else "float32")
-
-    return cast(Params, jax.tree.map(load, layout))
+    return build_params(layout, precision, lambda stored: _read_parts(tensors, stored))
 
 
-def assemble(parts: Iterator[np.ndarray], shape: tuple[int, ...], precision: Precision) -> Weight:
-    """Join float32 `parts` along their first axis, as one parameter on the device."""
-    values = _aligned(shape, precision)
-    scale = np.empty((shape[0], 1), np.float32)
-    row = 0
+def build_params(
+    layout: Any, precision: Precision, read: Callable[[Stored], Iterable[np.ndarray]]
+) -> Params:
+    """Fill `layout` with the float32 parts that `read` gives for each parameter.
+
+    All parameters share one allocation. Being large, it gets huge pages, which load and stream
+    faster, and JAX on a CPU adopts its aligned pieces without a copy.
+    """
+    leaves, structure = jax.tree.flatten(layout)
+    dtypes = [np.dtype(precision if stored.is_weight else "float32") for stored in leaves]
+    sizes = [
+        math.prod(x.joined_shape) * dtype.itemsize for x, dtype in zip(leaves, dtypes, strict=True)
+    ]
+    memory = np.empty(sum(sizes) + _ALIGNMENT * len(sizes), np.uint8)
+    arrays = []
+    for stored, dtype, size in zip(leaves, dtypes, sizes, strict=True):
+        piece, memory = np.split(memory[-memory.ctypes.data % _ALIGNMENT :], [size])
+        arrays.append(_fill(piece.view(dtype).reshape(stored.joined_shape), read(stored)))
+    return cast(Params, jax.device_put(structure.unflatten(arrays)))
+
+
+def _fill(values: Any, parts: Iterable[Any]) -> Any:
+    is_int8, row = values.dtype == np.int8, 0
+    scale: Any = np.empty((len(values), 1), np.float32)
     for part in parts:
-        if precision == "int8":
-            for start in range(0, len(part), _ROWS_AT_ONCE):
-                rows = cast(jax.Array, part[start : start + _ROWS_AT_ONCE])
-                place = slice(row + start, row + start + len(rows))
+        step = _ROWS_AT_ONCE if is_int8 else len(part)
+        for start in range(0, len(part), step):
+            rows = part[start : start + step]
+            place = slice(row, row := row + len(rows))
+            if is_int8:
                 values[place], scale[place] = quantize(rows)
-        else:
-            values[row : row + len(part)] = part
-        row += len(part)
-    return cast(Weight, jax.device_put(Int8Matrix(values, scale) if precision == "int8" else values))  # type: ignore[arg-type]
-
-
-def _aligned(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    """JAX on a CPU adopts an aligned array without a copy, and keeps NumPy's huge pages."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    buffer = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -buffer.ctypes.data % _ALIGNMENT
-    return buffer[start : start + size].view(dtype).reshape(shape)
+            else:
+                values[place] = rows
+    return Int8Matrix(values, scale) if is_int8 else values
 
 
 def _read_parts(tensors: Tensors, stored: Stored) -> Iterator[np.ndarray]:

@@ -52,7 +52,11 @@ class Batch:
         capacity = self._source_capacity()
         with jax.default_device(replica.device):
             state = programs.vacant(
-                replica.params, self._plan, config=replica.config, seats=seats, source_capacity=capacity
+                replica.params,
+                self._plan,
+                config=replica.config,
+                seats=seats,
+                source_capacity=capacity,
             )
         self._state = jax.device_put(state, replica.device)
 
@@ -78,7 +82,9 @@ class Batch:
         _, memories, mask = self._state.cache
         if (capacity := self._source_capacity()) != mask.shape[1]:
             memories, mask = programs.resize_sources(memories, mask, capacity=capacity)
-        memories = programs.store_source(params, ops, memories, seat, padded, encoded, config=config)
+        memories = programs.store_source(
+            params, ops, memories, seat, padded, encoded, config=config
+        )
         cache = self._state.cache._replace(memories=memories, source_mask=mask)
         state, index = self._state._replace(cache=cache), np.int32(job.index)
         self._state = programs.restart(

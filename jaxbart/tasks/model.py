@@ -154,7 +154,9 @@ class Model:
             options[name] = 1
         resolved, job = self.options(**options), Job(0, self.tokenize(text, long=long))
         [replica] = self._replicas(jax.local_devices()[:1])
-        batch = open_batch(replica, resolved, [job], 1, _checked_seed(seed), _checked_drafts(drafts))
+        batch = open_batch(
+            replica, resolved, [job], 1, _checked_seed(seed), _checked_drafts(drafts)
+        )
 
         def pieces() -> Iterator[str]:
             batch.admit(job)

@@ -14,8 +14,7 @@ from jaxbart.text.buckets import power_of_two_bucket
 # Inputs are sorted this many batches at a time, which bounds memory and the wait for a result.
 _BATCHES_SORTED = 4
 # The rows that a pass can take while memory, not arithmetic, is still what limits it on a CPU.
-_FREE_ROWS = {"float32": 12, "bfloat16": 8, "int8": 6}
-_LONGEST_DRAFT = 7
+_FREE_ROWS = {"float32": 8, "bfloat16": 6, "int8": 4}
 
 
 def draft_length(replica: Replica, options: Options, seats: int, drafts: bool | None) -> int:
@@ -24,11 +23,16 @@ def draft_length(replica: Replica, options: Options, seats: int, drafts: bool | 
     if drafts is None:
         # Without the kernels, unused draft rows cost as much as used ones.
         drafts = isinstance(replica.ops, NativeOps) and spare > 0
-    return max(1, min(spare, _LONGEST_DRAFT)) if drafts else 0
+    return max(1, spare) if drafts else 0
 
 
 def open_batch(
-    replica: Replica, options: Options, jobs: Sequence[Job], seats: int, seed: int, drafts: bool | None
+    replica: Replica,
+    options: Options,
+    jobs: Sequence[Job],
+    seats: int,
+    seed: int,
+    drafts: bool | None,
 ) -> Batch:
     plan = make_plan(options, draft_length(replica, options, seats, drafts))
     check_memory(replica, plan, seats, max(len(job.ids) for job in jobs))

@@ -117,7 +117,10 @@ def _table_rows(file: IO[str], name: str, field: str, usual: str) -> Iterator[Ro
                 f"put quotes around text that contains {separator!r}."
             )
         if any(cells) and cells != header:
-            yield place, dict(zip(header, itertools.chain(cells, itertools.repeat("")), strict=False))
+            yield (
+                place,
+                dict(zip(header, itertools.chain(cells, itertools.repeat("")), strict=False)),
+            )
 
 
 def _quotes_pair_up(file: IO[str], separator: str) -> bool:

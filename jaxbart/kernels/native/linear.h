@@ -92,6 +92,7 @@ template <typename Math, int kRows, int kOuts>
 inline auto MultiplyTile(const Vector* x, const typename Math::Weight* weights, int64_t ins,
                          int64_t span, auto prefetcher, __m128* totals) {
   typename Math::Sum sums[kOuts][kTileRows] = {};
+#pragma GCC unroll 4
   for (int64_t i = 0; i < span; i += Math::kStep, x += kTileRows) {
     prefetcher.Step();
     if (kOuts * Math::kStep * sizeof(*weights) > kCacheLine) prefetcher.Step();
@@ -162,7 +163,7 @@ void Linear(ffi::ThreadPool& pool, const LinearArguments& a) {
   static thread_local std::vector<Vector> scratch;
   const int64_t tile_size = a.ins / Math::kStep * kTileRows;
   Vector* packed = Reserve(scratch, tiles * tile_size);
-  std::vector<float> row_scales(rows);
+  std::vector<float> row_scales(tiles * kTileRows);
   constexpr int kRowsPerTask = 32;
   ParallelFor(pool, CeilDiv(rows, kRowsPerTask), [&](int64_t task) {
     for (int64_t r = task * kRowsPerTask; r < std::min(rows, (task + 1) * kRowsPerTask); ++r) {
@@ -177,12 +178,14 @@ void Linear(ffi::ThreadPool& pool, const LinearArguments& a) {
       __m128 totals[kBlockOuts] = {};
       MultiplyBlock<Math>(packed + tile * tile_size, tile_rows, weights, a.ins, outs, prefetcher,
                           totals);
-      for (int64_t lane = 0, r = tile * kTileRows; lane < tile_rows; ++lane, ++r) {
-        float* y = a.y + live_rows[r] * a.outs + first;
-        for (int64_t out = 0; out < outs; ++out) {
-          float scale = a.scale ? a.scale[first + out] * row_scales[r] : 1.0f;
-          y[out] = std::fma(totals[out][lane], scale, a.bias[first + out]);
-        }
+      const __m128 row_scale = _mm_loadu_ps(&row_scales[tile * kTileRows]);
+      for (int64_t out = 0; out < outs; ++out) {
+        const __m128 scale = a.scale ? row_scale * a.scale[first + out] : row_scale;
+        totals[out] = _mm_fmadd_ps(totals[out], scale, _mm_set1_ps(a.bias[first + out]));
+      }
+      for (int64_t lane = 0; lane < tile_rows; ++lane) {
+        float* y = a.y + live_rows[tile * kTileRows + lane] * a.outs + first;
+        for (int64_t out = 0; out < outs; ++out) y[out] = totals[out][lane];
       }
     }
   };

@@ -1,0 +1,41 @@
+"""Do float32 tokens equal those of transformers, alone and in a batch, with drafts and without?
+
+python -m experiments.parity cnn.jsonl
+"""
+
+import argparse
+import sys
+
+from benchmarks.articles import MODEL, read_field
+from benchmarks.engines import Engine, peer_outputs
+from benchmarks.machine import describe_cpu
+from benchmarks.report import Table, report
+
+DECODINGS = {"beam 4": {}, "greedy": {"num_beams": 1}}
+RUNS = {"alone, with drafts": (1, True), "batch of 8, no drafts": (8, False)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", help="JSONL with an `article` field")
+    parser.add_argument("--articles", type=int, default=50)
+    arguments = parser.parse_args()
+    texts = read_field(arguments.data, "article", arguments.articles)
+
+    table: Table = {decoding: {} for decoding in DECODINGS}
+    differing = []
+    with Engine("jaxbart", MODEL, "float32") as engine:
+        for decoding, options in DECODINGS.items():
+            expected = peer_outputs("transformers", MODEL, "float32", texts, 1, **options)
+            for run, (batch_size, drafts) in RUNS.items():
+                outputs = engine.summarize(texts, batch_size, drafts=drafts, **options).outputs
+                wrong = [i for i, output in enumerate(outputs) if output != expected[i]]
+                table[decoding][run] = f"{len(texts) - len(wrong)} of {len(texts)}"
+                differing += [f"row {index + 1} ({decoding}, {run})" for index in wrong]
+    report("parity", {"machine": describe_cpu(), "model": MODEL}, table)
+    if differing:
+        sys.exit("Different from transformers: " + "; ".join(differing))
+
+
+if __name__ == "__main__":
+    main()

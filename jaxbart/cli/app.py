@@ -1,0 +1,48 @@
+"""The `jaxbart` command. JAX is imported only once there is work, so help and errors are quick."""
+
+import os
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+from jaxbart import __version__
+from jaxbart.cli.generate import generation_command
+from jaxbart.errors import JaxbartError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app.command("summarize", help="Summarise texts, with the checkpoint's settings for summaries.")(
+    generation_command(task="summarization")
+)
+app.command("generate", help="Run a model on texts, with its general decoding settings.")(
+    generation_command(task=None)
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"jaxbart {__version__}")
+        raise typer.Exit
+
+
+@app.callback(help="BART in JAX: text in, text out.")
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"  # type: ignore[assignment]
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+    try:
+        app(prog_name="jaxbart")
+    except JaxbartError as error:
+        sys.exit(f"error: {error}")
+    except OSError as error:
+        # Otherwise Python tries the failed output again as it exits, and complains.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(f"error: {error}; check the disk's free space and permissions.")
