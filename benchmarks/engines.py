@@ -43,7 +43,8 @@ class Engine:
         )
 
     def summarize(self, texts: list[str], batch_size: int = 1, **options: Any) -> Reply:
-        assert self._process.stdin and self._process.stdout
+        assert self._process.stdin
+        assert self._process.stdout
         request = {"texts": texts, "batch_size": batch_size, "options": options}
         print(json.dumps(request), file=self._process.stdin, flush=True)
         line = self._process.stdout.readline()

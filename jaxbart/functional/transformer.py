@@ -92,12 +92,12 @@ def encode(
 
 @jax.named_scope("memory")
 def project_memories(
-    params: Params, config: Config, encoded: Float[Array, "*batch source model"], ops: Ops = PLAIN
+    params: Params, config: Config, encoded: Float[Array, "*batch source model"]
 ) -> list[KeyValues]:
     """What each decoder layer reads of an encoded source."""
     heads = config.decoder_attention_heads
     return [
-        project_memory(layer["cross_attention"], encoded, heads=heads, ops=ops)
+        project_memory(layer["cross_attention"], encoded, heads=heads)
         for layer in params["decoder"]["layers"]
     ]
 

@@ -82,9 +82,10 @@ class Batch:
         _, memories, mask = self._state.cache
         if (capacity := self._source_capacity()) != mask.shape[1]:
             memories, mask = programs.resize_sources(memories, mask, capacity=capacity)
-        memories = programs.store_source(
-            params, ops, memories, seat, padded, encoded, config=config
-        )
+        memories = [
+            programs.store_source(layer["cross_attention"], ops, memory, seat, padded, encoded)
+            for layer, memory in zip(params["decoder"]["layers"], memories, strict=True)
+        ]
         cache = self._state.cache._replace(memories=memories, source_mask=mask)
         state, index = self._state._replace(cache=cache), np.int32(job.index)
         self._state = programs.restart(

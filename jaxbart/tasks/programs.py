@@ -17,16 +17,18 @@ from jaxbart.decoding import loop
 from jaxbart.decoding.plan import Plan
 from jaxbart.decoding.processors import NO_TOKEN
 from jaxbart.decoding.sequences import Sequences, read_sequences
-from jaxbart.functional import KeyValues
+from jaxbart.functional import KeyValues, project_memory
+from jaxbart.functional.multi_head import CrossAttentionParams
 from jaxbart.functional.ops import Ops
 from jaxbart.functional.transformer import Params, encode
-from jaxbart.tasks.step import Cache, empty_layers, memorize, step
+from jaxbart.tasks.step import Cache, empty_layers, step
 
 
 def _put[Tree](batch: Tree, one: Tree, seat: Int[Array, ""]) -> Tree:
     """Write one input's arrays over the start of its seat's. What lies beyond stays masked."""
 
     def put(whole: Array, part: Array) -> Array:
+        part = part if part.dtype == whole.dtype else part.astype(whole.dtype)
         return lax.dynamic_update_slice_in_dim(whole, part, seat, axis=0)
 
     updated: Tree = jax.tree.map(put, batch, one)
@@ -67,18 +69,19 @@ def encode_source(
     return encode(params, config, jnp.maximum(source, 0), mask, ops=ops.only(mask))
 
 
-@partial(jax.jit, static_argnames="config", donate_argnames="memories")
+@partial(jax.jit, donate_argnames="memory")
 def store_source(
-    params: Params,
+    params: CrossAttentionParams,
     ops: Ops,
-    memories: list[KeyValues],
+    memory: KeyValues,
     seat: Int[Array, ""],
     source: Int[Array, "1 bucket"],
     encoded: Float[Array, "1 bucket model"],
-    *,
-    config: Config,
-) -> list[KeyValues]:
-    return _put(memories, memorize(params, config, encoded, ops.only(source != NO_TOKEN)), seat)
+) -> KeyValues:
+    """One layer's memory. Given all layers, XLA would hold every layer's product at once."""
+    ops = ops.only(source != NO_TOKEN)
+    new = project_memory(params, encoded, heads=memory.key.shape[1], ops=ops)
+    return _put(memory, new, seat)
 
 
 @partial(jax.jit, static_argnames="config", donate_argnames="state")

@@ -78,7 +78,7 @@ def _sorted_by_length(sources: Iterable[Sequence[int]], window: int) -> Iterator
 
 
 def _deal(waiting: Iterator[Job], batches: Sequence[Batch]) -> dict[Batch, list[Job]]:
-    """Deal jobs to the free seats, emptiest batch first. Batches with nothing to do are left out."""
+    """Deal jobs to the free seats, emptiest batch first. Idle batches are left out."""
     hands: dict[Batch, list[Job]] = {batch: [] for batch in batches}
     for job in itertools.islice(waiting, sum(batch.free_seats for batch in batches)):
         hands[max(batches, key=lambda batch: batch.free_seats - len(hands[batch]))].append(job)

@@ -9,7 +9,7 @@ from jaxbart.config import Config, Precision
 from jaxbart.decoding import Rows
 from jaxbart.functional import Int8Matrix, KeyValues, empty_cache
 from jaxbart.functional.ops import Ops
-from jaxbart.functional.transformer import Params, decode, project_memories
+from jaxbart.functional.transformer import Params, decode
 
 
 class Cache(NamedTuple):
@@ -35,15 +35,6 @@ def empty_layers(params: Params, config: Config, batch: int, slots: int) -> list
     return [
         empty_cache(batch, heads, slots, config.d_model // heads, cache_dtype(params))
         for _ in range(config.decoder_layers)
-    ]
-
-
-def memorize(
-    params: Params, config: Config, encoded: Float[Array, "batch source model"], ops: Ops
-) -> list[KeyValues]:
-    return [
-        KeyValues(*(part.astype(cache_dtype(params)) for part in memory))
-        for memory in project_memories(params, config, encoded, ops)
     ]
 
 

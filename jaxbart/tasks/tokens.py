@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
@@ -11,8 +12,8 @@ from jaxbart.decoding.processors import NO_TOKEN
 from jaxbart.errors import JaxbartError
 from jaxbart.functional.checks import check_ids
 from jaxbart.functional.ops import PLAIN
-from jaxbart.functional.transformer import Params, encode
-from jaxbart.tasks.step import Cache, empty_layers, memorize, step
+from jaxbart.functional.transformer import Params, encode, project_memories
+from jaxbart.tasks.step import Cache, cache_dtype, empty_layers, step
 
 
 def generate_tokens(
@@ -38,7 +39,8 @@ def generate_tokens(
         raise JaxbartError(
             f"source_ids {ids.shape} and source_mask {mask.shape} must both be (batch, source)."
         )
-    memories = memorize(params, config, encode(params, config, ids, mask), PLAIN)
+    memories = project_memories(params, config, encode(params, config, ids, mask))
+    memories = jax.tree.map(lambda part: part.astype(cache_dtype(params)), memories)
     return decoding.generate(
         partial(step, params, config, PLAIN),
         lambda slots: Cache(empty_layers(params, config, len(ids), slots), memories, mask),

@@ -89,8 +89,9 @@ struct NoPrefetcher {
 
 // Adds one span's products to totals[out], which has a lane for each row of the tile.
 template <typename Math, int kRows, int kOuts>
-inline auto MultiplyTile(const Vector* x, const typename Math::Weight* weights, int64_t ins,
-                         int64_t span, auto prefetcher, __m128* totals) {
+[[gnu::always_inline]] inline auto MultiplyTile(
+    const Vector* x, const typename Math::Weight* weights, int64_t ins, int64_t span,
+    auto prefetcher, __m128* totals) {
   typename Math::Sum sums[kOuts][kTileRows] = {};
 #pragma GCC unroll 4
   for (int64_t i = 0; i < span; i += Math::kStep, x += kTileRows) {
@@ -119,7 +120,7 @@ inline auto MultiplyTile(const Vector* x, const typename Math::Weight* weights, 
 
 // One tile of `rows` rows times one block of weights.
 template <typename Math, int kRows = kTileRows>
-__attribute__((noinline)) void MultiplyBlock(const Vector* x, int64_t rows,
+[[gnu::noinline]] void MultiplyBlock(const Vector* x, int64_t rows,
                                              const typename Math::Weight* weights, int64_t ins,
                                              int64_t outs, auto& prefetcher, __m128* totals) {
   if constexpr (kRows > 1) {
