@@ -1,14 +1,10 @@
-"""The texts that benchmarks run on, and how alike two summaries are."""
+"""The texts that benchmarks run on."""
 
 import itertools
 import random
-import statistics
 import sys
 from pathlib import Path
 
-from rouge_score.rouge_scorer import RougeScorer
-
-from benchmarks.workers.protocol import Output
 from jaxbart import JaxbartError
 from jaxbart.text.records import read_records
 
@@ -31,19 +27,3 @@ def synthetic_articles(count: int) -> list[str]:
     sentences = EXAMPLE.read_text().replace("\n\n", " ").strip(".\n").split(". ")
     draw = random.Random(0)
     return [". ".join(draw.choices(sentences, k=draw.randint(10, 36))) + "." for _ in range(count)]
-
-
-def rouge_l(outputs: list[Output], references: list[Output]) -> list[float]:
-    scorer = RougeScorer(["rougeL"])
-    pairs = zip(references, outputs, strict=True)
-    return [100 * scorer.score(a["text"], b["text"])["rougeL"].fmeasure for a, b in pairs]
-
-
-def agreement(outputs: list[Output], references: list[Output]) -> dict[str, float | None]:
-    """The share of identical outputs, and the mean ROUGE-L of the others."""
-    same = [a["tokens"] == b["tokens"] for a, b in zip(outputs, references, strict=True)]
-    others = [x for x, equal in zip(rouge_l(outputs, references), same, strict=True) if not equal]
-    return {
-        "identical share": statistics.mean(map(float, same)),
-        "ROUGE-L of others": statistics.mean(others) if others else None,
-    }

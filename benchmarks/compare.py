@@ -1,4 +1,4 @@
-"""jaxbart beside transformers and CTranslate2: the same articles, settings and threads, in turn.
+"""jaxbart beside transformers and CTranslate2: in turn, one article at a time.
 
 python -m benchmarks.compare [--data cnn.jsonl]
 """
@@ -7,25 +7,20 @@ import argparse
 import statistics
 import sys
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
-from benchmarks.articles import MODEL, agreement, read_field, synthetic_articles
+from benchmarks.articles import MODEL, read_field, synthetic_articles
 from benchmarks.engines import Engine, Reply
-from benchmarks.machine import THREADS, describe_cpu, memory_bandwidth
+from benchmarks.machine import describe_cpu, memory_bandwidth
+from benchmarks.quality import agreement
 from benchmarks.report import Table, report
 from benchmarks.startup import startup_seconds
 from jaxbart.hub.locate import locate
 from jaxbart.hub.settings import read_settings
 
 PEERS = ["transformers", "ctranslate2"]
-WARM_UP_ARTICLES = 16
-
-
-class Setting(NamedTuple):
-    batch_size: int
-    replicas: int = 1  # CTranslate2 can run a batch per core in place of one batch on all.
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -35,98 +30,61 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--articles", type=int, default=16)
     parser.add_argument("--precision", default="float32", choices=["float32", "int8"])
     parser.add_argument("--num-beams", type=int, default=4)
-    parser.add_argument(
-        "--batch-sizes", type=int, nargs="+", default=[1], help="each engine gets its best of these"
-    )
     parser.add_argument("--peers", nargs="*", default=PEERS, choices=PEERS)
+    parser.add_argument(
+        "--wide", action="store_true", help="keep weights that fit float16 exactly in 32 bits"
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--no-startup", action="store_true", help="skip timing fresh processes")
     arguments = parser.parse_args()
-    if min(arguments.articles, arguments.rounds, arguments.num_beams, *arguments.batch_sizes) < 1:
+    if min(arguments.articles, arguments.rounds, arguments.num_beams) < 1:
         parser.error("counts must be at least 1")
     if arguments.precision == "int8" and "transformers" in arguments.peers:
         parser.error("transformers has no int8 on a CPU; add --peers ctranslate2")
     return arguments
 
 
-def start_engine(name: str, precision: str, setting: Setting) -> Engine:
-    extra = {"replicas": setting.replicas} if name == "ctranslate2" else {}
-    return Engine(name, MODEL, precision, **extra)
-
-
-def first_token(engine: Engine, texts: list[str], batch_size: int, beams: int) -> Reply:
+def first_token(engine: Engine, texts: list[str], beams: int) -> Reply:
     """The encoder and one step."""
     # Ending at the forced first token keeps the shapes, and so the programs, of a full run.
     stop = {"eos_token_id": 0} if engine.name == "jaxbart" else {"max_length": 2}
-    return engine.summarize(texts, batch_size, num_beams=beams, min_length=0, **stop)
+    return engine.summarize(texts, num_beams=beams, min_length=0, **stop)
 
 
-def best_setting(name: str, texts: list[str], arguments: argparse.Namespace) -> Setting:
-    """The fastest setting, by a trial on enough articles to fill the largest batch."""
-    sizes = arguments.batch_sizes
-    settings = [Setting(size) for size in sizes]
-    if name == "ctranslate2" and THREADS > 1:
-        settings += [Setting(size // THREADS, THREADS) for size in sizes if size >= THREADS]
-    if len(settings) == 1:
-        return settings[0]
-
-    def trial(setting: Setting) -> float:
-        sample, size = texts[: max(sizes)], setting.batch_size
-        with start_engine(name, arguments.precision, setting) as engine:
-            reply = engine.summarize(sample, size, num_beams=arguments.num_beams)
-        speed = count_tokens(reply) / (reply.seconds - reply.compile_seconds)
-        print(f"trial of {name}, {setting}: {speed:.1f} tokens/s", file=sys.stderr)
-        return speed
-
-    return max(settings, key=trial)
-
-
-def count_tokens(reply: Reply) -> int:
-    return sum(len(output["tokens"]) for output in reply.outputs)
-
-
-def figures(setting: Setting, opening: Reply, rounds: list[Reply]) -> dict[str, Any]:
+def figures(opening: Reply, rounds: list[Reply]) -> dict[str, Any]:
     last, seconds = rounds[-1], statistics.median(reply.seconds for reply in rounds)
-    articles, tokens = len(last.outputs), count_tokens(last)
-    opening_seconds = (opening.seconds - opening.compile_seconds) / len(opening.outputs)
-    measured = {
+    articles, later_tokens = len(last.outputs), last.tokens - len(last.outputs)
+    return {
         "version": last.version,
-        "batch size": setting.batch_size,
-        "replicas": setting.replicas,
-        "tokens/s": tokens / seconds,
+        "tokens/s": last.tokens / seconds,
         "articles/s": articles / seconds,
         "seconds by round": [reply.seconds for reply in rounds],
-        "tokens per summary": tokens / articles,
-        "compile s": last.compile_seconds,
+        "tokens per summary": last.tokens / articles,
+        "encoder and first step s": opening.warm_seconds / articles,
+        "later steps, ms per token": 1e3 * (seconds - opening.warm_seconds) / later_tokens,
+        "compile s": opening.compile_seconds + sum(reply.compile_seconds for reply in rounds),
         "peak memory GB": last.peak_memory_bytes / 1e9,
     }
-    if len(opening.outputs) == articles:
-        measured["encoder and first step s"] = opening_seconds
-        measured["later steps, ms per token"] = (
-            1e3 * (seconds - opening_seconds * articles) / (tokens - articles)
-        )
-    return measured
 
 
 def take_turns(names: list[str], texts: list[str], arguments: argparse.Namespace) -> Table:
-    settings = {name: best_setting(name, texts, arguments) for name in names}
-    beams = arguments.num_beams
-    openings, rounds = {}, {name: list[Reply]() for name in names}
+    beams, rounds = arguments.num_beams, {name: list[Reply]() for name in names}
     with ExitStack() as stack:
         engines = {}
-        for name, setting in settings.items():
-            engines[name] = stack.enter_context(start_engine(name, arguments.precision, setting))
-            before = engines[name].summarize(texts[:1], num_beams=beams).compile_seconds
-            opening = first_token(
-                engines[name], texts[:WARM_UP_ARTICLES], setting.batch_size, beams
+        for name in names:
+            settings = {"wide": arguments.wide} if name == "jaxbart" else {}
+            engines[name] = stack.enter_context(
+                Engine(name, MODEL, arguments.precision, **settings)
             )
-            openings[name] = opening._replace(compile_seconds=opening.compile_seconds - before)
+        for engine in engines.values():
+            engine.wait_until_loaded()
+        # This also warms each engine up.
+        openings = {name: first_token(engine, texts, beams) for name, engine in engines.items()}
         for name in names * arguments.rounds:
-            reply = engines[name].summarize(texts, settings[name].batch_size, num_beams=beams)
-            print(f"{name}: {reply.seconds:.1f} s", file=sys.stderr)
-            rounds[name].append(reply)
+            rounds[name].append(engines[name].summarize(texts, num_beams=beams))
+            print(f"{name}: {rounds[name][-1].seconds:.1f} s", file=sys.stderr)
 
-    table = {name: figures(settings[name], openings[name], rounds[name]) for name in names}
+    table = {name: figures(openings[name], rounds[name]) for name in names}
     for name, column in table.items():
         column["jaxbart's speed-up"] = table["jaxbart"]["tokens/s"] / column["tokens/s"]
         if "transformers" in names:
@@ -141,7 +99,10 @@ def memory_limit(precision: str) -> dict[str, float]:
     weights = config.d_model * (config.decoder_layers * per_layer + config.vocab_size)
     bandwidth = memory_bandwidth()
     size = weights * (1 if precision == "int8" else 4)
-    return {"memory GB/s": bandwidth / 1e9, "memory limit, ms per step": 1e3 * size / bandwidth}
+    return {
+        "memory GB/s": bandwidth / 1e9,
+        f"ms to read a step's {precision} weights": 1e3 * size / bandwidth,
+    }
 
 
 def main() -> None:

@@ -20,8 +20,16 @@ class Reply(NamedTuple):
     outputs: list[Output]
     seconds: float
     peak_memory_bytes: int
-    compile_seconds: float  # Since the process began.
+    compile_seconds: float  # The part of `seconds` spent tracing and compiling.
     version: str
+
+    @property
+    def warm_seconds(self) -> float:
+        return self.seconds - self.compile_seconds
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(output["tokens"]) for output in self.outputs)
 
 
 class Engine:
@@ -51,6 +59,10 @@ class Engine:
         if not line:
             sys.exit(f"The {self.name} worker stopped; its error is above.")
         return Reply(**json.loads(line))
+
+    def wait_until_loaded(self) -> None:
+        """So that its loading does not compete with another engine's turn."""
+        self.summarize([])
 
     def __enter__(self) -> Self:
         return self

@@ -36,9 +36,9 @@ def converted_for_ctranslate2(model: str, precision: str) -> Path:
     folder = HOME / "ctranslate2" / model.strip("/").replace("/", "--") / precision
     if not folder.exists():
         partial = folder.with_suffix(".partial")
-        converter = [interpreter(), "-m", "ctranslate2.converters.transformers"]
-        arguments = ["--model", model, "--output_dir", partial, "--quantization", precision]
+        converter = [str(interpreter().with_name("ct2-transformers-converter"))]
+        arguments = ["--model", model, "--output_dir", str(partial), "--quantization", precision]
         copies = ["--copy_files", "tokenizer.json", "generation_config.json"]
-        subprocess.run([*converter, *arguments, *copies, "--force"], check=True)  # type: ignore[list-item]
+        subprocess.run([*converter, *arguments, *copies, "--force"], check=True)
         partial.rename(folder)
     return folder

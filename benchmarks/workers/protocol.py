@@ -28,13 +28,13 @@ def serve(
     summarize = load(**json.loads(sys.argv[1]))
     for line in sys.stdin:
         request = json.loads(line)
-        start = time.perf_counter()
+        start, compiled = time.perf_counter(), compile_seconds()
         outputs = summarize(request["texts"], request["batch_size"], request["options"])
         reply = {
             "outputs": outputs,
             "seconds": time.perf_counter() - start,
             "peak_memory_bytes": peak_memory_bytes(),
-            "compile_seconds": compile_seconds(),
+            "compile_seconds": compile_seconds() - compiled,
             "version": version,
         }
         print(json.dumps(reply), flush=True)

@@ -17,7 +17,8 @@ WINDOW = 1024
 
 
 def load(model: str, precision: str, threads: int, replicas: int = 1) -> Summarize:
-    tokenizer = tokenizers.Tokenizer.from_file(f"{model}/tokenizer.json")
+    # The peers have tokenizers 0.x, not the version that is type-checked.
+    tokenizer: Any = tokenizers.Tokenizer.from_file(f"{model}/tokenizer.json")
     tokenizer.enable_truncation(WINDOW)
     defaults = json.loads(Path(model, "generation_config.json").read_text())
     translator = ctranslate2.Translator(

@@ -19,10 +19,12 @@ def note_span(event: str, start_time: float, end_time: float, **_: Any) -> None:
         _compiling[:] = [*(x for x in _compiling if x[0] < start_time), (start_time, end_time)]
 
 
-def load(model: str, precision: Precision, threads: int) -> Summarize:
+def load(model: str, precision: Precision, threads: int, wide: bool = False) -> Summarize:
     del threads  # XLA takes every core that the process may use, which is what the peers get.
     warnings.simplefilter("ignore", jaxbart.TruncationWarning)
     loaded = jaxbart.load(model, precision=precision)
+    if wide:
+        _ = loaded.module  # Its weights are plain float32, and decoding then reads those.
 
     def summarize(texts: list[str], batch_size: int, options: dict[str, Any]) -> list[Output]:
         results = loaded.generate(texts, batch_size=batch_size, long="truncate", **options)

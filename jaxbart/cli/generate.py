@@ -79,7 +79,7 @@ def generation_command(task: str | None) -> Callable[..., None]:
         forced_eos_token_id: Annotated[str | None, _tokens("The id at the maximum length.")] = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if value is not None}
-        run_job(**_parsed(given) | {"task": task})
+        run_job(**_parsed(given | {"task": task}))
 
     return command
 

@@ -74,7 +74,7 @@ def _load(name: str, precision: Precision, revision: str | None) -> "Model":
     from jaxbart.tasks.model import load
 
     try:
-        if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
+        if not jax.config.jax_compilation_cache_dir:
             jax.config.update("jax_compilation_cache_dir", str(compiled_code_folder() / "programs"))
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     except OSError as error:

@@ -35,7 +35,13 @@ def linear(params: LinearParams, x: Float[Array, "*rows in"]) -> Float[Array, "*
         rows = quantize(x)
         product = contract("...i,oi->...o", rows.values, weight.values)
         return product * (rows.scale * weight.scale[:, 0]) + params["bias"]
+    weight = widen(weight)
     return contract("...i,oi->...o", x.astype(weight.dtype), weight) + params["bias"]
+
+
+def widen(weight: Array) -> Array:
+    """Float16 is only a way to store float32 weights that fit it exactly."""
+    return weight.astype(jnp.float32) if weight.dtype == jnp.float16 else weight
 
 
 def contract(subscripts: str, left: Array, right: Array) -> Array:

@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxbart.config import Config, Precision
@@ -16,17 +19,29 @@ from jaxbart.hub.bart import IGNORED, PREFIX, Stored, bart_layout
 from jaxbart.hub.tensors import Tensors
 
 _ALIGNMENT = 64
-_ROWS_AT_ONCE = 128  # Few enough that quantising them stays in the cache.
+_ROWS_AT_ONCE = 512  # Few enough that converting them stays in the cache.
 
 
-def load_params(folder: Path, config: Config, precision: Precision) -> Params:
+class _NotFloat16Error(Exception):
+    """Storing a weight as float16 would change it."""
+
+
+def load_params(folder: Path, config: Config, precision: Precision, *, compact: bool) -> Params:
+    """With `compact`, float32 weights are stored as float16 if that changes no bit of any.
+
+    That holds for models trained in float16, as BART was, and halves what a step reads.
+    """
     tensors, layout = Tensors(folder, PREFIX), bart_layout(config)
     _check_contents(tensors, jax.tree.leaves(layout))
-    return build_params(layout, precision, lambda stored: _read_parts(tensors, stored))
+    read = partial(_read_parts, tensors)
+    if compact and precision == "float32":
+        with suppress(_NotFloat16Error):
+            return build_params(layout, "float16", read)
+    return build_params(layout, precision, read)
 
 
 def build_params(
-    layout: Any, precision: Precision, read: Callable[[Stored], Iterable[np.ndarray]]
+    layout: Any, weight_type: str, read: Callable[[Stored], Iterable[np.ndarray]]
 ) -> Params:
     """Fill `layout` with the float32 parts that `read` gives for each parameter.
 
@@ -34,7 +49,7 @@ def build_params(
     faster, and JAX on a CPU adopts its aligned pieces without a copy.
     """
     leaves, structure = jax.tree.flatten(layout)
-    dtypes = [np.dtype(precision if stored.is_weight else "float32") for stored in leaves]
+    dtypes = [np.dtype(weight_type if stored.is_weight else "float32") for stored in leaves]
     sizes = [
         math.prod(x.joined_shape) * dtype.itemsize for x, dtype in zip(leaves, dtypes, strict=True)
     ]
@@ -43,22 +58,29 @@ def build_params(
     for stored, dtype, size in zip(leaves, dtypes, sizes, strict=True):
         piece, memory = np.split(memory[-memory.ctypes.data % _ALIGNMENT :], [size])
         arrays.append(_fill(piece.view(dtype).reshape(stored.joined_shape), read(stored)))
-    return cast(Params, jax.device_put(structure.unflatten(arrays)))
+    return cast(Params, jax.device_put(jax.tree.unflatten(structure, arrays)))
 
 
 def _fill(values: Any, parts: Iterable[Any]) -> Any:
-    is_int8, row = values.dtype == np.int8, 0
     scale: Any = np.empty((len(values), 1), np.float32)
+    row = 0
     for part in parts:
-        step = _ROWS_AT_ONCE if is_int8 else len(part)
-        for start in range(0, len(part), step):
-            rows = part[start : start + step]
+        for start in range(0, len(part), _ROWS_AT_ONCE):
+            rows = part[start : start + _ROWS_AT_ONCE]
             place = slice(row, row := row + len(rows))
-            if is_int8:
+            if values.dtype == np.int8:
                 values[place], scale[place] = quantize(rows)
             else:
-                values[place] = rows
-    return Int8Matrix(values, scale) if is_int8 else values
+                values[place] = _exactly_float16(rows) if values.dtype == np.float16 else rows
+    return Int8Matrix(values, scale) if values.dtype == np.int8 else values
+
+
+def _exactly_float16(rows: np.ndarray) -> np.ndarray:
+    # XLA converts far faster than NumPy. Two programs, or it would cancel the round trip.
+    narrow = jnp.astype(rows, jnp.float16)
+    if not np.array_equal(jnp.astype(narrow, jnp.float32), rows):
+        raise _NotFloat16Error
+    return np.asarray(narrow)
 
 
 def _read_parts(tensors: Tensors, stored: Stored) -> Iterator[np.ndarray]:

@@ -16,7 +16,16 @@ import jax
 from jaxbart.host import compiled_code_folder, cpu_features
 
 _SOURCES = Path(__file__).parent / "native"
-_FLAGS = ("-O2", "-std=c++20", "-mavx2", "-mfma", "-shared", "-fPIC", "-DNDEBUG", "-w")
+_FEATURES = ("avx2", "fma", "f16c")
+_FLAGS = (
+    *(f"-m{name}" for name in _FEATURES),
+    "-O2",
+    "-std=c++20",
+    "-shared",
+    "-fPIC",
+    "-DNDEBUG",
+    "-w",
+)
 _TARGETS = ("jaxbart_linear", "jaxbart_attention")
 
 
@@ -45,7 +54,7 @@ def _library() -> Path | None:
 @functools.cache
 def register_kernels() -> bool:
     """Make the kernels callable through `jax.ffi`. False where they cannot run."""
-    if not {"avx2", "fma"} <= cpu_features():
+    if not cpu_features().issuperset(_FEATURES):
         return False
     try:
         if (path := _library()) is None:

@@ -8,12 +8,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
 
-from jaxbart.functional.linear import Int8Matrix, LinearParams, contract
+from jaxbart.errors import JaxbartError
+from jaxbart.functional.linear import Int8Matrix, LinearParams, contract, widen
 from jaxbart.functional.ops import Ops
 
 _LANES = 8
 _WIDEST_HEAD = 256
 _FEW_ROWS = 64
+_WEIGHT_TYPES = ("float32", "float16", "bfloat16", "int8")
 
 
 @jax.tree_util.register_dataclass
@@ -25,6 +27,7 @@ class XlaCpuOps(Ops):
         weight = params["weight"]
         if isinstance(weight, Int8Matrix) or math.prod(x.shape[:-1]) > _FEW_ROWS:
             return super().linear(params, x)
+        weight = widen(weight)
         # XLA repacks a product's right operand on every call, so make that the small one.
         # The barriers keep it from undoing the transposes.
         columns = lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T.astype(weight.dtype))
@@ -46,10 +49,15 @@ class NativeOps(XlaCpuOps):
 
     def linear(self, params: LinearParams, x: Array) -> Array:
         weight, bias = params["weight"], params["bias"]
-        rows = x.shape[:-1]
-        if x.shape[-1] % 16 or (self.only_few_rows and math.prod(rows) > _FEW_ROWS // 2):
-            return super().linear(params, x)
         values, scale = weight if isinstance(weight, Int8Matrix) else (weight, jnp.zeros(0))
+        rows = x.shape[:-1]
+        too_many = self.only_few_rows and math.prod(rows) > _FEW_ROWS // 2
+        if too_many or x.shape[-1] % 16 or values.dtype.name not in _WEIGHT_TYPES:
+            return super().linear(params, x)
+        if x.shape[-1] != values.shape[1] or bias.shape != values.shape[:1]:
+            raise JaxbartError(
+                f"Rows {x.shape} do not fit weights {values.shape} and {bias.shape}."
+            )
         live = jnp.ones(rows, bool) if self.live is None else self.live
         result = jax.ShapeDtypeStruct((*rows, len(values)), jnp.float32)
         floats = [array.astype(jnp.float32) for array in (x, scale, bias)]

@@ -12,11 +12,13 @@ from jaxbart.decoding import Options, Sequences
 from jaxbart.decoding.defaults import resolve_options
 from jaxbart.decoding.options import as_ids
 from jaxbart.errors import JaxbartError, require, require_choice, require_integer
+from jaxbart.functional.linear import widen
 from jaxbart.functional.transformer import Params
 from jaxbart.hub.locate import locate
 from jaxbart.hub.settings import Settings, read_settings
 from jaxbart.hub.weights import load_params
 from jaxbart.kernels import fastest_ops
+from jaxbart.kernels.cpu import NativeOps
 from jaxbart.tasks.batch import Job, Replica
 from jaxbart.tasks.results import Result, read_result
 from jaxbart.tasks.scheduler import decode_all, open_batch
@@ -44,14 +46,18 @@ def load(
     require_choice("precision", precision, get_args(Precision))
     folder = locate(model, revision)
     settings, tokenizer = read_settings(folder), read_tokenizer(folder)
-    return Model(load_params(folder, settings.config, precision), settings, tokenizer)
+    # Only the CPU kernels read float16 faster than float32.
+    compact = isinstance(fastest_ops(jax.default_backend(), settings.config, precision), NativeOps)
+    params = load_params(folder, settings.config, precision, compact=compact)
+    return Model(params, settings, tokenizer)
 
 
 class Model:
     """Weights, tokenizer and default options. Get one from `jaxbart.load`."""
 
     def __init__(self, params: Params, settings: Settings, tokenizer: Tokenizer | None) -> None:
-        self._weights: Params | Bart = params
+        self._loaded = params
+        self._module: Bart | None = None
         self._settings = settings
         self._optional_tokenizer = tokenizer
 
@@ -62,16 +68,17 @@ class Model:
     @property
     def params(self) -> Params:
         """The weights, for `jaxbart.functional` and `jaxbart.generate_tokens`."""
-        return self._weights if isinstance(self._weights, dict) else self._weights.params
+        return self._module.params if self._module else jax.tree.map(widen, self._loaded)
 
     @property
     def module(self) -> "Bart":
         """The Flax module. Changes to its weights show in `generate`."""
-        if isinstance(self._weights, dict):
+        if self._module is None:
             from jaxbart.nn import Bart  # Decoding does without Flax, which is slow to import.
 
-            self._weights = Bart.from_params(self.config, self._weights)
-        return self._weights
+            self._loaded = self.params  # Lets go of a compact copy, which could go stale.
+            self._module = Bart.from_params(self.config, self._loaded)
+        return self._module
 
     def tokenize(self, text: Source, *, long: Long = "error", name: str = "The text") -> list[int]:
         """A source's ids, checked against the model. Messages call the source `name`."""
@@ -186,7 +193,7 @@ class Model:
             yield self.tokenize(text, long=long, name=f"texts[{index}]")
 
     def _replicas(self, devices: list[jax.Device]) -> list[Replica]:
-        params = self.params
+        params = self._module.params if self._module else self._loaded
         ops = fastest_ops(devices[0].platform, self.config, precision_of(params))
         return [Replica(jax.device_put(params, x), self.config, ops, x) for x in devices]
 

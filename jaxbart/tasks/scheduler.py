@@ -4,22 +4,24 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+import jax
+
 from jaxbart.decoding import Options, Sequences
 from jaxbart.decoding.plan import make_plan
 from jaxbart.kernels.cpu import NativeOps
 from jaxbart.tasks.batch import Batch, Job, Replica, check_memory
-from jaxbart.tasks.step import precision_of
 from jaxbart.text.buckets import power_of_two_bucket
 
 # Inputs are sorted this many batches at a time, which bounds memory and the wait for a result.
 _BATCHES_SORTED = 4
 # The rows that a pass can take while memory, not arithmetic, is still what limits it on a CPU.
-_FREE_ROWS = {"float32": 8, "bfloat16": 6, "int8": 4}
+_FREE_ROWS = {"float32": 8, "float16": 6, "bfloat16": 6, "int8": 4}
 
 
 def draft_length(replica: Replica, options: Options, seats: int, drafts: bool | None) -> int:
     """How many copied tokens each pass checks. By default, only as many as come nearly free."""
-    spare = _FREE_ROWS[precision_of(replica.params)] // (seats * options.lanes) - 1
+    stored = jax.tree.leaves(replica.params["embedding"]["weight"])[0].dtype
+    spare = _FREE_ROWS.get(stored.name, 0) // (seats * options.lanes) - 1
     if drafts is None:
         # Without the kernels, unused draft rows cost as much as used ones.
         drafts = isinstance(replica.ops, NativeOps) and spare > 0

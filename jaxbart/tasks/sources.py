@@ -2,12 +2,12 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 
 from jaxbart.config import Config
-from jaxbart.errors import JaxbartError, TruncationWarning, require_choice
+from jaxbart.errors import JaxbartError, TruncationWarning, is_integer, require_choice
 from jaxbart.functional.checks import check_ids
 from jaxbart.text.tokenizer import Tokenizer
 
@@ -27,10 +27,11 @@ def source_ids(
             ids = tokenizer.encode(source)
         except JaxbartError as error:
             raise JaxbartError(f"{name}: {error}") from None
-    elif np.ndim(source) == 1:
-        ids = np.asarray(source).tolist()
     else:
-        raise JaxbartError(f"{name} must be text or a list of token ids, not {source!r:.40}.")
+        listed: Any = source.tolist() if hasattr(source, "tolist") else source
+        if not (isinstance(listed, list | tuple) and all(map(is_integer, listed))):
+            raise JaxbartError(f"{name} must be text or a list of token ids, not {source!r:.40}.")
+        ids = list(listed)
 
     window = config.max_position_embeddings
     if len(ids) > window:

@@ -98,7 +98,7 @@ def _table_rows(file: IO[str], name: str, field: str, usual: str) -> Iterator[Ro
     start = file.tell()
     quoted = separator != "\t" or _quotes_pair_up(file, separator)
     file.seek(start)
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(
         file, delimiter=separator, quoting=quoting, strict=True, skipinitialspace=True
     )

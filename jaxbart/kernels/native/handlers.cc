@@ -23,6 +23,7 @@ ffi::Error RunLinear(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer weight, Floa
   };
   if (is_int8) Linear<Int8Math>(pool, arguments);
   else if (weight.element_type() == ffi::BF16) Linear<FloatMath<Bfloat16>>(pool, arguments);
+  else if (weight.element_type() == ffi::F16) Linear<FloatMath<Float16>>(pool, arguments);
   else Linear<FloatMath<float>>(pool, arguments);
   return ffi::Error::Success();
 }

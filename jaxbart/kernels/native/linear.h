@@ -16,7 +16,7 @@ constexpr int kTileRows = 4;    // Rows multiplied at once.
 constexpr int kSpan = 1024;     // Inputs per pass: a tile of rows then stays in L1.
 constexpr int kBlockOuts = 48;  // Outputs per block of weights, which stays in L2.
 
-// The arithmetic for float32 and bfloat16 weights.
+// The arithmetic for float weights: float32, however narrowly they are stored.
 template <typename Stored>
 struct FloatMath {
   using Weight = Stored;

@@ -10,7 +10,8 @@
 
 namespace jaxbart {
 
-using Bfloat16 = uint16_t;
+enum class Bfloat16 : uint16_t {};
+enum class Float16 : uint16_t {};
 constexpr int kLanes = 8;
 constexpr int kCacheLine = 64;
 
@@ -26,6 +27,10 @@ inline __m256 Load(const float* values) { return _mm256_loadu_ps(values); }
 inline __m256 Load(const Bfloat16* values) {
   __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(values));
   return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16));
+}
+
+inline __m256 Load(const Float16* values) {
+  return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(values)));
 }
 
 // Working memory that only grows, so that a decoding step allocates and clears nothing.

@@ -1,0 +1,42 @@
+"""How alike summaries are: to each other, and to those that people wrote."""
+
+import re
+import statistics
+
+from rouge_score.rouge_scorer import RougeScorer
+
+from benchmarks.workers.protocol import Output
+
+_ROUGES = {"rouge1": "ROUGE-1", "rouge2": "ROUGE-2", "rougeLsum": "ROUGE-Lsum"}
+
+
+def _one_sentence_per_line(text: str) -> str:
+    return re.sub(r"([.!?][\"']?) +", "\\1\n", text)
+
+
+def rouge(outputs: list[Output], highlights: list[str]) -> dict[str, float]:
+    scorer = RougeScorer(list(_ROUGES), use_stemmer=True)
+    scores = [
+        scorer.score(_one_sentence_per_line(target), _one_sentence_per_line(output["text"]))
+        for output, target in zip(outputs, highlights, strict=True)
+    ]
+    return {
+        title: 100 * statistics.mean(score[name].fmeasure for score in scores)
+        for name, title in _ROUGES.items()
+    }
+
+
+def rouge_l(outputs: list[Output], references: list[Output]) -> list[float]:
+    scorer = RougeScorer(["rougeL"])
+    pairs = zip(references, outputs, strict=True)
+    return [100 * scorer.score(a["text"], b["text"])["rougeL"].fmeasure for a, b in pairs]
+
+
+def agreement(outputs: list[Output], references: list[Output]) -> dict[str, float | None]:
+    """The share of identical outputs, and the mean ROUGE-L of the others."""
+    same = [a["tokens"] == b["tokens"] for a, b in zip(outputs, references, strict=True)]
+    others = [x for x, equal in zip(rouge_l(outputs, references), same, strict=True) if not equal]
+    return {
+        "identical share": statistics.mean(map(float, same)),
+        "ROUGE-L of others": statistics.mean(others) if others else None,
+    }

@@ -1,0 +1,115 @@
+"""Many articles at each engine's best batch size: speed, and what narrow precisions cost in ROUGE.
+
+python -m benchmarks.throughput --data cnn.jsonl
+"""
+
+import argparse
+import itertools
+import statistics
+import sys
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from benchmarks.articles import MODEL, read_field
+from benchmarks.engines import Engine, Reply
+from benchmarks.machine import THREADS, describe_cpu
+from benchmarks.quality import rouge, rouge_l
+from benchmarks.report import Table, report
+from benchmarks.workers.protocol import Output
+
+ARTICLES_PER_TURN = 64
+
+
+class Entrant(NamedTuple):
+    name: str
+    precision: str
+    batch_size: int
+    replicas: int = 1  # CTranslate2 can run a batch per core in place of one batch on all.
+
+    def start(self) -> Engine:
+        extra = {"replicas": self.replicas} if self.name == "ctranslate2" else {}
+        return Engine(self.name, MODEL, self.precision, **extra)
+
+
+def speed(reply: Reply) -> float:
+    return reply.tokens / reply.warm_seconds
+
+
+def fastest(name: str, precision: str, sizes: list[int], texts: list[str]) -> Entrant:
+    """The best setting, by a trial on enough articles to fill the largest batch."""
+    entrants = [Entrant(name, precision, size) for size in sizes]
+    if name == "ctranslate2" and THREADS > 1:
+        entrants += [Entrant(name, precision, x // THREADS, THREADS) for x in sizes if x >= THREADS]
+
+    def trial(entrant: Entrant) -> float:
+        with entrant.start() as engine:
+            found = speed(engine.summarize(texts[: max(sizes)], entrant.batch_size))
+        print(f"trial of {entrant}: {found:.1f} tokens/s", file=sys.stderr)
+        return found
+
+    return max(entrants, key=trial) if len(entrants) > 1 else entrants[0]
+
+
+def take_turns(entrants: list[Entrant], texts: list[str]) -> dict[Entrant, list[Reply]]:
+    replies = {entrant: list[Reply]() for entrant in entrants}
+    with ExitStack() as stack:
+        engines = {entrant: stack.enter_context(entrant.start()) for entrant in entrants}
+        for engine in engines.values():
+            engine.wait_until_loaded()
+        for group in itertools.batched(texts, ARTICLES_PER_TURN):
+            for entrant, engine in engines.items():
+                replies[entrant].append(engine.summarize(list(group), entrant.batch_size))
+                print(f"{entrant}: {speed(replies[entrant][-1]):.1f} tokens/s", file=sys.stderr)
+    return replies
+
+
+def tabulate(replies: dict[Entrant, list[Reply]], highlights: list[str]) -> Table:
+    by_kind = {entrant[:2]: turns for entrant, turns in replies.items()}
+    full_turns = max(len(highlights) // ARTICLES_PER_TURN, 1)
+
+    def outputs(name: str, precision: str) -> list[Output]:
+        return [output for reply in by_kind[name, precision] for output in reply.outputs]
+
+    table: Table = {}
+    for (name, precision, batch_size, replicas), turns in replies.items():
+        speeds, found = list(map(speed, turns[:full_turns])), outputs(name, precision)
+        ours = map(speed, by_kind["jaxbart", precision])
+        table[f"{name} {precision}"] = {
+            "batch size": batch_size,
+            "replicas": replicas,
+            "tokens/s": statistics.median(speeds),
+            "tokens/s by turn": speeds,
+            "jaxbart's speed-up": statistics.median(
+                a / b for a, b in zip(ours, speeds, strict=False)
+            ),
+            "tokens per summary": sum(reply.tokens for reply in turns) / len(found),
+            "peak memory GB by turn": [reply.peak_memory_bytes / 1e9 for reply in turns],
+            **rouge(found, highlights),
+            "ROUGE-L to own float32": statistics.mean(rouge_l(found, outputs(name, "float32"))),
+        }
+    return table
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", required=True, help="with `article` and `highlights` fields")
+    parser.add_argument("--articles", type=int, default=200)
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[8, 16])
+    arguments = parser.parse_args()
+    if min(arguments.articles, *arguments.batch_sizes) < 1:
+        parser.error("counts must be at least 1")
+    texts = read_field(arguments.data, "article", arguments.articles)
+    highlights = read_field(arguments.data, "highlights", arguments.articles)
+
+    entrants = [
+        fastest(name, precision, arguments.batch_sizes, texts)
+        for precision in ("float32", "int8")
+        for name in ("jaxbart", "ctranslate2")
+    ]
+    entrants.append(entrants[0]._replace(precision="bfloat16"))
+    facts = {"machine": describe_cpu(), "model": MODEL, "articles": len(texts)}
+    report("throughput", facts, tabulate(take_turns(entrants, texts), highlights))
+
+
+if __name__ == "__main__":
+    main()

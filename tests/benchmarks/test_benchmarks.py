@@ -1,0 +1,70 @@
+from dataclasses import replace
+
+import pytest
+
+from benchmarks import ablation, compare, sweeps, throughput
+from benchmarks.engines import Engine, Reply
+from benchmarks.plots import plot_bars
+from benchmarks.quality import agreement
+from benchmarks.report import report
+from tests.support import TINY, reference
+
+
+def test_every_stage_of_the_ablation_gives_the_same_tokens(tiny, tmp_path, monkeypatch):
+    """`ablate` raises otherwise, which holds the ancestry mask to a plain gather."""
+    table = ablation.ablate(replace(tiny.config, decoder_layers=1), 32, 8)
+    assert {"no cache", "cache", "ancestry mask", "drafts", "int8"} < table["beam 4"].keys()
+    monkeypatch.chdir(tmp_path)
+    report("ablation", {}, table)
+    plot_bars("ablation", "tiny", table)
+    assert sorted(path.suffix for path in tmp_path.glob("results/*")) == [".json", ".png"]
+
+
+def test_a_sweep_counts_the_tokens_of_the_whole_batch(tiny, monkeypatch):
+    monkeypatch.setattr(sweeps, "warm_seconds", lambda run: (2.0, run()))
+    sizes = {
+        "batch": 2,
+        "beams": 2,
+        "source length": 9,
+        "output length": 5,
+        "width": 64,
+        "depth": 1,
+    }
+    assert sweeps.tokens_per_second(tiny.config, "int8", sizes) == 5
+
+
+def test_the_worker_reports_what_the_model_generates():
+    generation = reference("generation.json")
+    with Engine("jaxbart", str(TINY), "float32") as engine:
+        reply = engine.summarize(generation["texts"], 2)
+    assert [[x["tokens"]] for x in reply.outputs] == generation["cases"][0]["tokens"]
+    assert 0 < reply.compile_seconds < reply.seconds
+
+
+def test_figures_use_the_median_round():
+    outputs = [{"tokens": [1] * 11}] * 2
+    rounds = [Reply(outputs, seconds, 10**9, 0.0, "1") for seconds in (9.0, 4.0, 3.0)]
+    measured = compare.figures(Reply(outputs, 3.0, 0, 1.0, "1"), rounds)
+    assert (measured["tokens/s"], measured["encoder and first step s"]) == (5.5, 1)
+    assert measured["later steps, ms per token"] == 100
+
+
+def test_agreement_scores_only_the_outputs_that_differ():
+    same, ours, theirs = ({"tokens": list(x), "text": x} for x in ("a b", "a b c d", "a b c e"))
+    expected = {"identical share": 0.5, "ROUGE-L of others": 75}
+    assert agreement([same, ours], [same, theirs]) == pytest.approx(expected)
+
+
+def test_throughput_compares_turn_by_turn_and_scores_every_article():
+    def turns(text, *seconds):
+        sizes = [64, 64, 64, 8]
+        output = {"tokens": [1], "text": text}
+        return [Reply([output] * n, x, 0, 0.0, "1") for n, x in zip(sizes, seconds, strict=True)]
+
+    replies = {
+        throughput.Entrant("jaxbart", "float32", 8): turns("a b. c d.", 1, 2, 4, 99),
+        throughput.Entrant("ctranslate2", "float32", 8): turns("a b.", 3, 3, 8, 1),
+    }
+    table = throughput.tabulate(replies, ["c d. a b."] * 200)
+    assert table["ctranslate2 float32"]["jaxbart's speed-up"] == 2
+    assert table["jaxbart float32"]["ROUGE-Lsum"] == 100

@@ -1,0 +1,38 @@
+import shutil
+
+import hypothesis
+import jax
+import pytest
+
+import jaxbart
+from tests.support import TINY
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=25, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny():
+    return jaxbart.load(TINY)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A copy of the tiny checkpoint, free to be changed."""
+    return shutil.copytree(TINY, tmp_path / "model")
+
+
+@pytest.fixture
+def compilations():
+    """The names of the programs compiled during the test."""
+    names = []
+
+    def note(event, seconds, **facts):
+        if event.endswith("backend_compile_duration"):
+            names.append(facts["fun_name"])
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(note)

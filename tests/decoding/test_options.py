@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxbart import JaxbartError
+from jaxbart.decoding.defaults import SUPPORTED, resolve_options
+from jaxbart.decoding.plan import make_plan
+
+CHECKPOINT = {
+    "decoder_start_token_id": 2,
+    "num_beams": 4,
+    "length_penalty": 2.0,
+    "early_stopping": True,
+    "min_length": 56,
+    "max_length": 142,
+    "top_k": 50,
+}
+
+
+def resolve(**requested):
+    return resolve_options(CHECKPOINT, requested)
+
+
+@pytest.mark.parametrize(
+    ("requested", "message"),
+    [
+        ({"num_beam": 2}, "Did you mean num_beams"),
+        ({"typical_p": 0.5}, "does not support the option typical_p"),
+        ({"num_beams": 0}, "num_beams must be"),
+        ({"num_beams": True}, "num_beams must be"),
+        ({"do_sample": True, "num_beams": 2}, "one beam"),
+        ({"do_sample": True, "temperature": 0}, "temperature must be"),
+        ({"do_sample": True, "top_p": 1.5}, "top_p must be"),
+        ({"temperature": 0.7}, "set do_sample"),
+        ({"min_length": 200}, "exceeds the maximum"),
+        ({"min_new_tokens": 9, "max_new_tokens": 5}, "exceeds the maximum"),
+        ({"num_return_sequences": 5}, "exceeds num_beams"),
+        ({"length_alpha": 0.6, "length_penalty": 2.0}, "only one"),
+        ({"early_stopping": "always"}, "early_stopping must be"),
+        ({"bad_words_ids": [3, 4]}, "lists of token ids"),
+        ({"decoder_prefix": [5, 6], "max_length": 3}, "already fill"),
+        ({"decoder_start_token_id": None}, "no start token"),
+    ],
+)
+def test_impossible_options_are_refused(requested, message):
+    with pytest.raises(JaxbartError, match=message):
+        resolve(**requested)
+
+
+def test_an_unsupported_option_of_the_checkpoint_is_refused_until_unset():
+    checkpoint = CHECKPOINT | {"num_beam_groups": 2, "typical_p": 1.0}
+    with pytest.raises(JaxbartError, match=r"num_beam_groups.*checkpoint"):
+        resolve_options(checkpoint, {})
+    assert resolve_options(checkpoint, {"num_beam_groups": None}) == resolve()
+
+
+def test_inherited_options_yield_to_requests():
+    assert resolve().top_k == 0
+    assert (resolve(do_sample=True).num_beams, resolve(do_sample=True).top_k) == (1, 50)
+    assert (resolve(max_new_tokens=9).shortest, resolve(max_new_tokens=9).longest) == (10, 10)
+    assert resolve(min_new_tokens=3).shortest == 4
+    assert resolve(length_alpha=0.6).length_penalty == 1
+    assert resolve_options(CHECKPOINT | {"max_new_tokens": 5}, {"max_length": 99}).longest == 99
+
+
+def test_a_beam_option_with_one_beam_warns():
+    with pytest.warns(UserWarning, match="length_penalty has no effect"):
+        resolve(num_beams=1, length_penalty=0.5)
+
+
+def test_arrays_and_lists_give_equal_hashable_options():
+    arrays = resolve(suppress_tokens=np.array([3, 4]), bad_words_ids=np.array([[1, 2]]))
+    assert {arrays} == {resolve(suppress_tokens=[3, 4], bad_words_ids=[[1, 2]])}
+
+
+scalars = st.none() | st.booleans() | st.integers() | st.integers(0, 9) | st.floats() | st.text()
+
+
+@pytest.mark.filterwarnings("ignore:.*no effect")
+@settings(max_examples=400)
+@given(
+    st.dictionaries(st.sampled_from(sorted(SUPPORTED)), st.recursive(scalars, st.lists), max_size=2)
+)
+def test_any_options_give_a_plan_or_a_clear_error(requested):
+    try:
+        options = resolve(**requested)
+        options.check_fits(vocab_size=100, positions=1024)
+    except JaxbartError:
+        return
+    assert len(options.prompt) < options.longest <= make_plan(options).capacity

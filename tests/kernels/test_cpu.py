@@ -1,0 +1,98 @@
+import os
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+from jaxbart import functional as F
+from jaxbart.host import cpu_features
+from jaxbart.kernels.build import register_kernels
+from jaxbart.kernels.cpu import NativeOps, XlaCpuOps
+from tests.support import normal
+
+PRECISIONS = ["float32", "float16", "bfloat16", "int8"]
+
+
+@pytest.fixture(scope="module")
+def native():
+    if "avx2" not in cpu_features() or not shutil.which(os.environ.get("CXX", "c++")):
+        pytest.skip("the kernels need AVX2 and a C++ compiler")
+    assert register_kernels()
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield NativeOps()
+
+
+def linear_params(weight, precision):
+    """Parameters in `precision`, and the exact matrix that they stand for."""
+    stored = F.quantize(weight) if precision == "int8" else weight.astype(precision)
+    exact = stored.values * stored.scale if precision == "int8" else stored
+    return {"weight": stored, "bias": normal(2, len(weight))}, exact.astype(np.float64)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@given(rows=st.integers(1, 70), ins=st.sampled_from([16, 48, 1040]), outs=st.integers(1, 150))
+@example(rows=201, ins=4096, outs=97)
+def test_products_agree_with_numpy_and_skip_dead_rows(native, precision, rows, ins, outs):
+    x, live = normal(0, rows, ins), normal(rows, rows) > -1
+    params, exact = linear_params(normal(1, outs, ins) / np.float32(ins**0.5), precision)
+    y = native.only(live).linear(params, x)
+    expected = (x @ exact.T + params["bias"]) * live[:, None]
+    assert_allclose(y, expected, atol=3e-4 if precision == "int8" else 1e-5)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_a_rows_bits_do_not_depend_on_the_other_rows(native, precision):
+    x, (params, _) = normal(0, 211, 2048), linear_params(normal(1, 50, 2048), precision)
+    together = native.linear(params, x)
+    for rows in (slice(3, 4), slice(5, 8), slice(100, 109)):
+        assert_array_equal(native.linear(params, x[rows]), together[rows])
+
+
+def test_every_float16_weight_gives_the_bits_that_float32_does(native):
+    weight = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    weight = weight[np.isfinite(weight)].reshape(-1, 16)
+    x, bias = normal(0, 5, 16), np.zeros(len(weight), np.float32)
+    narrow, wide = ({"weight": w, "bias": bias} for w in (weight, weight.astype(np.float32)))
+    assert_array_equal(native.linear(narrow, x), native.linear(wide, x))
+
+
+def test_int8_survives_the_extremes(native):
+    params, _ = linear_params(np.ones((3, 8192), np.float32), "int8")
+    x = np.array([[1], [-1], [0], [1]], np.float32).repeat(8192, 1)
+    x[3, 5] = np.nan
+    y = native.linear(params, x) - params["bias"]
+    assert_allclose(y[:, 0], [8192, -8192, 0, np.nan], rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@given(queries=st.integers(1, 60), keys=st.integers(1, 100), width=st.sampled_from([8, 24, 64]))
+@example(queries=25, keys=33, width=256)
+def test_attention_agrees_with_float64(native, dtype, queries, keys, width):
+    query = 4 * normal(0, 2, 3, queries, width)
+    key, value = normal(1, 2, 2, 3, keys, width).astype(dtype)
+    mask = normal(keys, 2, 1, queries, keys) > 0
+    scores = query @ key.astype(np.float64).swapaxes(-1, -2) / np.sqrt(width)
+    weights = np.exp(scores) * mask
+    weights /= np.maximum(weights.sum(-1, keepdims=True), 1e-300)
+    expected = weights @ value.astype(np.float64)
+    assert_allclose(native.attention(query, key, value, mask), expected, atol=3e-5)
+
+
+def test_attention_never_reads_hidden_keys_and_they_change_no_bits(native):
+    query, (key, value) = normal(0, 1, 2, 30, 16), normal(1, 2, 1, 2, 90, 16)
+    seen = normal(2, 90) > 0
+    compact = native.attention(query[:, :, :3], key[:, :, seen], value[:, :, seen], None)
+    key[:, :, ~seen] = value[:, :, ~seen] = np.nan
+    assert_array_equal(native.attention(query, key, value, seen)[:, :, :3], compact)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("rows", [1, 4, 100])
+def test_the_arrangement_for_xla_changes_no_result(precision, rows):
+    x, (params, _) = jnp.asarray(normal(0, 2, rows, 20)), linear_params(normal(1, 7, 20), precision)
+    assert_allclose(jax.jit(XlaCpuOps().linear)(params, x), F.linear(params, x), atol=1e-5)

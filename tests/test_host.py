@@ -1,0 +1,25 @@
+import pytest
+
+from jaxbart import host
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXBART_CACHE", str(tmp_path))
+
+
+def test_compiled_code_is_private():
+    folder = host.compiled_code_folder()
+    assert folder.stat().st_mode & 0o077 == 0
+    folder.chmod(0o777)
+    with pytest.raises(PermissionError, match="other users"):
+        host.compiled_code_folder()
+
+
+@pytest.mark.parametrize(
+    ("name", "other"), [("cpu_features", lambda: {"novel"}), ("version", lambda _: "9.9")]
+)
+def test_compiled_code_is_not_shared_between_processors_or_versions(monkeypatch, name, other):
+    before = host.compiled_code_folder()
+    monkeypatch.setattr(host, name, other)
+    assert host.compiled_code_folder() != before
