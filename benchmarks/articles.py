@@ -1,5 +1,6 @@
 """The texts that benchmarks run on."""
 
+import argparse
 import itertools
 import random
 import sys
@@ -27,3 +28,23 @@ def synthetic_articles(count: int) -> list[str]:
     sentences = EXAMPLE.read_text().replace("\n\n", " ").strip(".\n").split(". ")
     draw = random.Random(0)
     return [". ".join(draw.choices(sentences, k=draw.randint(10, 36))) + "." for _ in range(count)]
+
+
+def add_article_arguments(parser: argparse.ArgumentParser, count: int) -> None:
+    parser.add_argument("--data", help="articles as JSONL or CSV; synthetic ones if left out")
+    parser.add_argument("--field", default="article")
+    parser.add_argument("--articles", type=positive, default=count)
+
+
+def chosen_articles(arguments: argparse.Namespace) -> tuple[list[str], str]:
+    """The articles, and what to call them in a report."""
+    count = arguments.articles
+    if arguments.data:
+        return read_field(arguments.data, arguments.field, count), f"{count} real articles"
+    return synthetic_articles(count), f"{count} SYNTHETIC articles"
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)

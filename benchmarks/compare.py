@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from benchmarks.articles import MODEL, read_field, synthetic_articles
+from benchmarks.articles import MODEL, add_article_arguments, chosen_articles, positive
 from benchmarks.engines import Engine, Reply
 from benchmarks.machine import describe_cpu, memory_bandwidth
 from benchmarks.quality import agreement
@@ -25,20 +25,16 @@ PEERS = ["transformers", "ctranslate2"]
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", help="articles as JSONL or CSV; synthetic ones if left out")
-    parser.add_argument("--field", default="article")
-    parser.add_argument("--articles", type=int, default=16)
+    add_article_arguments(parser, count=16)
     parser.add_argument("--precision", default="float32", choices=["float32", "int8"])
-    parser.add_argument("--num-beams", type=int, default=4)
+    parser.add_argument("--num-beams", type=positive, default=4)
     parser.add_argument("--peers", nargs="*", default=PEERS, choices=PEERS)
     parser.add_argument(
         "--wide", action="store_true", help="keep weights that fit float16 exactly in 32 bits"
     )
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=positive, default=3)
     parser.add_argument("--no-startup", action="store_true", help="skip timing fresh processes")
     arguments = parser.parse_args()
-    if min(arguments.articles, arguments.rounds, arguments.num_beams) < 1:
-        parser.error("counts must be at least 1")
     if arguments.precision == "int8" and "transformers" in arguments.peers:
         parser.error("transformers has no int8 on a CPU; add --peers ctranslate2")
     return arguments
@@ -107,23 +103,19 @@ def memory_limit(precision: str) -> dict[str, float]:
 
 def main() -> None:
     arguments = parse_arguments()
-    count, precision = arguments.articles, arguments.precision
-    if arguments.data:
-        texts = read_field(arguments.data, arguments.field, count)
-    else:
-        texts = synthetic_articles(count)
+    precision, (texts, description) = arguments.precision, chosen_articles(arguments)
     facts = {
         "machine": describe_cpu(),
         "jax": jax.__version__,
         "model": f"{MODEL}, {precision}, {arguments.num_beams} beam(s)",
-        "input": f"{count} {'real' if arguments.data else 'SYNTHETIC'} articles",
+        "input": description,
         **memory_limit(precision),
     }
     names = ["jaxbart", *arguments.peers]
     table = take_turns(names, texts, arguments)
     if not arguments.no_startup:
         options = {"num_beams": arguments.num_beams}
-        startup = startup_seconds(names, texts[0], precision, options, arguments.rounds)
+        startup = startup_seconds(arguments.peers, texts[0], precision, options)
         table = {name: table[name] | startup[name] for name in names}
     report("compare", facts, table)
 

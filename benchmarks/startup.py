@@ -1,7 +1,6 @@
 """Seconds from process start to the first summary, with the checkpoint already downloaded."""
 
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -34,18 +33,9 @@ def _peer(name: str, text: str, precision: str, options: dict[str, Any]) -> floa
         return time.perf_counter() - start
 
 
-def startup_seconds(
-    names: list[str], text: str, precision: str, options: dict[str, Any], rounds: int
-) -> Table:
-    seconds: dict[str, list[float]] = {name: [] for name in names}
+def startup_seconds(peers: list[str], text: str, precision: str, options: dict[str, Any]) -> Table:
+    """Ours runs twice: first it builds the kernels and compiles, then it reuses both."""
     with tempfile.TemporaryDirectory() as cache:
-        first_run = _command_line(text, precision, options, cache)
-        for name in names * rounds:
-            seconds[name].append(
-                _command_line(text, precision, options, cache)
-                if name == "jaxbart"
-                else _peer(name, text, precision, options)
-            )
-    table = {name: {"start to summary s": statistics.median(seconds[name])} for name in names}
-    table["jaxbart"]["the same, first ever run s"] = first_run
-    return table
+        first, second = (_command_line(text, precision, options, cache) for _ in range(2))
+    table = {name: {"start to summary s": _peer(name, text, precision, options)} for name in peers}
+    return table | {"jaxbart": {"start to summary s": second, "the same, first ever run s": first}}

@@ -10,7 +10,7 @@ import sys
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from benchmarks.articles import MODEL, read_field
+from benchmarks.articles import MODEL, positive, read_field
 from benchmarks.engines import Engine, Reply
 from benchmarks.machine import THREADS, describe_cpu
 from benchmarks.quality import rouge, rouge_l
@@ -50,7 +50,9 @@ def fastest(name: str, precision: str, sizes: list[int], texts: list[str]) -> En
     return max(entrants, key=trial) if len(entrants) > 1 else entrants[0]
 
 
-def take_turns(entrants: list[Entrant], texts: list[str]) -> dict[Entrant, list[Reply]]:
+def take_turns(
+    entrants: list[Entrant], texts: list[str], peer_turns: int | None
+) -> dict[Entrant, list[Reply]]:
     replies = {entrant: list[Reply]() for entrant in entrants}
     with ExitStack() as stack:
         engines = {entrant: stack.enter_context(entrant.start()) for entrant in entrants}
@@ -58,6 +60,8 @@ def take_turns(entrants: list[Entrant], texts: list[str]) -> dict[Entrant, list[
             engine.wait_until_loaded()
         for group in itertools.batched(texts, ARTICLES_PER_TURN):
             for entrant, engine in engines.items():
+                if entrant.name != "jaxbart" and len(replies[entrant]) == peer_turns:
+                    continue
                 replies[entrant].append(engine.summarize(list(group), entrant.batch_size))
                 print(f"{entrant}: {speed(replies[entrant][-1]):.1f} tokens/s", file=sys.stderr)
     return replies
@@ -70,11 +74,14 @@ def tabulate(replies: dict[Entrant, list[Reply]], highlights: list[str]) -> Tabl
     def outputs(name: str, precision: str) -> list[Output]:
         return [output for reply in by_kind[name, precision] for output in reply.outputs]
 
+    shared = min(len(outputs(*kind)) for kind in by_kind)
     table: Table = {}
     for (name, precision, batch_size, replicas), turns in replies.items():
         speeds, found = list(map(speed, turns[:full_turns])), outputs(name, precision)
         ours = map(speed, by_kind["jaxbart", precision])
+        closeness = rouge_l(found, outputs(name, "float32"))
         table[f"{name} {precision}"] = {
+            "articles": len(found),
             "batch size": batch_size,
             "replicas": replicas,
             "tokens/s": statistics.median(speeds),
@@ -84,8 +91,9 @@ def tabulate(replies: dict[Entrant, list[Reply]], highlights: list[str]) -> Tabl
             ),
             "tokens per summary": sum(reply.tokens for reply in turns) / len(found),
             "peak memory GB by turn": [reply.peak_memory_bytes / 1e9 for reply in turns],
-            **rouge(found, highlights),
-            "ROUGE-L to own float32": statistics.mean(rouge_l(found, outputs(name, "float32"))),
+            **rouge(found, highlights[: len(found)]),
+            "ROUGE-L to own float32": statistics.mean(closeness),
+            f"the same, first {shared} articles": statistics.mean(closeness[:shared]),
         }
     return table
 
@@ -93,11 +101,10 @@ def tabulate(replies: dict[Entrant, list[Reply]], highlights: list[str]) -> Tabl
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", required=True, help="with `article` and `highlights` fields")
-    parser.add_argument("--articles", type=int, default=200)
-    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[8, 16])
+    parser.add_argument("--articles", type=positive, default=200)
+    parser.add_argument("--peer-turns", type=positive, help="stop CTranslate2 after this many")
+    parser.add_argument("--batch-sizes", type=positive, nargs="+", default=[8, 16])
     arguments = parser.parse_args()
-    if min(arguments.articles, *arguments.batch_sizes) < 1:
-        parser.error("counts must be at least 1")
     texts = read_field(arguments.data, "article", arguments.articles)
     highlights = read_field(arguments.data, "highlights", arguments.articles)
 
@@ -108,7 +115,9 @@ def main() -> None:
     ]
     entrants.append(entrants[0]._replace(precision="bfloat16"))
     facts = {"machine": describe_cpu(), "model": MODEL, "articles": len(texts)}
-    report("throughput", facts, tabulate(take_turns(entrants, texts), highlights))
+    report(
+        "throughput", facts, tabulate(take_turns(entrants, texts, arguments.peer_turns), highlights)
+    )
 
 
 if __name__ == "__main__":

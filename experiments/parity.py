@@ -6,7 +6,7 @@ python -m experiments.parity cnn.jsonl
 import argparse
 import sys
 
-from benchmarks.articles import MODEL, read_field
+from benchmarks.articles import MODEL, positive, read_field
 from benchmarks.engines import Engine, peer_outputs
 from benchmarks.machine import describe_cpu
 from benchmarks.report import Table, report
@@ -18,7 +18,7 @@ RUNS = {"alone, with drafts": (1, True), "batch of 8, no drafts": (8, False)}
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="JSONL with an `article` field")
-    parser.add_argument("--articles", type=int, default=50)
+    parser.add_argument("--articles", type=positive, default=50)
     arguments = parser.parse_args()
     texts = read_field(arguments.data, "article", arguments.articles)
 

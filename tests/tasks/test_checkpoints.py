@@ -53,8 +53,10 @@ def test_tokens_equal_those_of_transformers(name):
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "int8"])
-def test_narrow_precisions_open_the_summary_with_the_same_probabilities(name, precision):
-    options = {"num_beams": 1, "max_new_tokens": 12}
+def test_narrow_precisions_continue_a_summary_with_the_same_probabilities(name, precision):
+    # Past the first word, where bart-large-cnn is all but tied between it and another <s>.
+    opening = reference(f"{name}.json")["summarize"][:3]
+    options = {"num_beams": 1, "max_new_tokens": 8, "decoder_prefix": opening}
     [exact] = load(name).summarize([ARTICLE], **options)
     [narrow] = jaxbart.load(f"facebook/{name}", precision=precision).summarize([ARTICLE], **options)
     assert narrow.tokens == exact.tokens
