@@ -57,6 +57,7 @@ class Model:
 
     def __init__(self, params: Params, settings: Settings, tokenizer: Tokenizer | None) -> None:
         self._loaded = params
+        self._copies: dict[jax.Device, Params] = {}
         self._module: Bart | None = None
         self._settings = settings
         self._optional_tokenizer = tokenizer
@@ -76,8 +77,10 @@ class Model:
         if self._module is None:
             from jaxbart.nn import Bart  # Decoding does without Flax, which is slow to import.
 
-            self._loaded = self.params  # Lets go of a compact copy, which could go stale.
-            self._module = Bart.from_params(self.config, self._loaded)
+            # The first use may be inside a caller's jit, whose tracers must not be kept.
+            with jax.core.eval_context():
+                self._loaded, self._copies = self.params, {}  # Compact copies would go stale.
+                self._module = Bart.from_params(self.config, self._loaded)
         return self._module
 
     def tokenize(self, text: Source, *, long: Long = "error", name: str = "The text") -> list[int]:
@@ -195,7 +198,10 @@ class Model:
     def _replicas(self, devices: list[jax.Device]) -> list[Replica]:
         params = self._module.params if self._module else self._loaded
         ops = fastest_ops(devices[0].platform, self.config, precision_of(params))
-        return [Replica(jax.device_put(params, x), self.config, ops, x) for x in devices]
+        copies = {} if self._module else self._copies  # A module's weights may have changed.
+        for device in set(devices) - copies.keys():
+            copies[device] = jax.device_put(params, device)
+        return [Replica(copies[device], self.config, ops, device) for device in devices]
 
     def _result(self, sequences: Sequences, options: Options) -> Result:
         forced_end = options.longest - len(options.prompt) if options.forced_eos_token_id else None

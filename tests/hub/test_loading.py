@@ -92,6 +92,15 @@ def test_float16_storage_changes_no_result(folder):
     assert model.generate(["The mill."], num_beams=3, drafts=False) == before
 
 
+def test_the_module_can_first_be_used_inside_jit(folder):
+    model = load_with(folder, {name: x.astype(np.float16) for name, x in TENSORS.items()})
+    ids = np.array([[0, 9, 2]])
+    traced = jax.jit(lambda ids: model.module(ids, ids))(ids)
+    np.testing.assert_allclose(model.module(ids, ids), traced, atol=1e-4)
+    model.module.embedding.bias[...] += 1
+    np.testing.assert_allclose(model.module(ids, ids), traced + 1, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("tensors", "message"),
     [

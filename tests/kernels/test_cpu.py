@@ -72,6 +72,8 @@ def test_int8_survives_the_extremes(native):
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @given(queries=st.integers(1, 60), keys=st.integers(1, 100), width=st.sampled_from([8, 24, 64]))
 @example(queries=25, keys=33, width=256)
+@example(queries=7, keys=130, width=24)
+@example(queries=4, keys=65, width=64)
 def test_attention_agrees_with_float64(native, dtype, queries, keys, width):
     query = 4 * normal(0, 2, 3, queries, width)
     key, value = normal(1, 2, 2, 3, keys, width).astype(dtype)
@@ -83,12 +85,13 @@ def test_attention_agrees_with_float64(native, dtype, queries, keys, width):
     assert_allclose(native.attention(query, key, value, mask), expected, atol=3e-5)
 
 
-def test_attention_never_reads_hidden_keys_and_they_change_no_bits(native):
-    query, (key, value) = normal(0, 1, 2, 30, 16), normal(1, 2, 1, 2, 90, 16)
+@pytest.mark.parametrize(("some", "all_queries"), [(1, 8), (9, 30)])
+def test_attention_never_reads_hidden_keys_and_they_change_no_bits(native, some, all_queries):
+    query, (key, value) = normal(0, 1, 2, all_queries, 16), normal(1, 2, 1, 2, 90, 16)
     seen = normal(2, 90) > 0
-    compact = native.attention(query[:, :, :3], key[:, :, seen], value[:, :, seen], None)
+    compact = native.attention(query[:, :, :some], key[:, :, seen], value[:, :, seen], None)
     key[:, :, ~seen] = value[:, :, ~seen] = np.nan
-    assert_array_equal(native.attention(query, key, value, seen)[:, :, :3], compact)
+    assert_array_equal(native.attention(query, key, value, seen)[:, :, :some], compact)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)

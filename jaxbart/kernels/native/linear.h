@@ -110,10 +110,8 @@ template <typename Math, int kRows, int kOuts>
     }
   }
   UNROLLED for (int out = 0; out < kOuts; ++out) {
-    __m256 first = _mm256_hadd_ps(Math::ToFloat(sums[out][0]), Math::ToFloat(sums[out][1]));
-    __m256 second = _mm256_hadd_ps(Math::ToFloat(sums[out][2]), Math::ToFloat(sums[out][3]));
-    __m256 halves = _mm256_hadd_ps(first, second);
-    totals[out] += _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
+    totals[out] += SumEach(Math::ToFloat(sums[out][0]), Math::ToFloat(sums[out][1]),
+                           Math::ToFloat(sums[out][2]), Math::ToFloat(sums[out][3]));
   }
   return prefetcher;
 }
@@ -192,7 +190,7 @@ void Linear(ffi::ThreadPool& pool, const LinearArguments& a) {
   };
   constexpr int64_t kBytesPerStep = Math::kTileOuts * Math::kStep * sizeof(Weight);
   const int64_t stride = CeilDiv(kBytesPerStep, tiles * CeilDiv(kBytesPerStep, kCacheLine));
-  const bool memory_bound = rows <= 48 * int64_t(sizeof(Weight));
+  const bool memory_bound = rows <= 96 * int64_t(sizeof(Weight));
   ParallelFor(pool, CeilDiv(a.outs, kBlockOuts), [&](int64_t block) {
     const int64_t first = block * kBlockOuts, outs = std::min<int64_t>(kBlockOuts, a.outs - first);
     const Weight* weights = static_cast<const Weight*>(a.weight) + first * a.ins;

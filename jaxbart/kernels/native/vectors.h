@@ -33,6 +33,12 @@ inline __m256 Load(const Float16* values) {
   return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(values)));
 }
 
+// The sum of each vector's lanes.
+inline __m128 SumEach(__m256 a, __m256 b, __m256 c, __m256 d) {
+  __m256 halves = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
+  return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
+}
+
 // Working memory that only grows, so that a decoding step allocates and clears nothing.
 template <typename T>
 T* Reserve(std::vector<T>& scratch, size_t size) {
