@@ -26,7 +26,7 @@ from jaxbart import Config, decoding
 from jaxbart.functional import encode
 from jaxbart.functional.transformer import Params
 from jaxbart.kernels.cpu import NativeOps, XlaCpuOps
-from jaxbart.tasks.batch import Replica
+from jaxbart.tasks.runtime import Replica
 from jaxbart.tasks.scheduler import draft_length
 
 SOURCE_LENGTH, OUTPUT_LENGTH, COPIED_RUN = 512, 32, 3

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from jaxbart import JaxbartError
-from jaxbart.text.records import read_records
+from jaxbart.text.records import Field, read_records
 
 MODEL = "facebook/bart-large-cnn"
 EXAMPLE = Path(__file__).parent.parent / "examples" / "article.txt"
@@ -15,7 +15,9 @@ EXAMPLE = Path(__file__).parent.parent / "examples" / "article.txt"
 
 def read_field(path: str, field: str, count: int) -> list[str]:
     try:
-        texts = [record.text for record in itertools.islice(read_records(path, field), count)]
+        texts = [
+            record.text for record in itertools.islice(read_records(path, Field(field)), count)
+        ]
     except JaxbartError as error:
         sys.exit(f"error: {error}")
     if len(texts) < count:

@@ -16,8 +16,9 @@ from jaxbart.decoding import Options, Rows
 from jaxbart.decoding.loop import Step
 from jaxbart.functional import KeyValues, causal_mask
 from jaxbart.functional.ops import Ops
-from jaxbart.functional.transformer import Params, decode, project_memories
-from jaxbart.tasks.step import Cache, cache_dtype, empty_layers, step
+from jaxbart.functional.params import Params
+from jaxbart.functional.transformer import decode, project_memories
+from jaxbart.tasks.step import empty_layers, new_cache, step
 
 Decoder = tuple[Step, Callable[[int], Any]]
 
@@ -74,10 +75,5 @@ def ancestry_mask(
     params: Params, config: Config, ops: Ops, options: Options, encoded: Array
 ) -> Decoder:
     """The step that jaxbart uses."""
-    memories = project_memories(params, config, encoded)
-    memories = jax.tree.map(lambda part: part.astype(cache_dtype(params)), memories)
     mask = jnp.ones(encoded.shape[:2], bool)
-    return (
-        partial(step, params, config, ops),
-        lambda slots: Cache(empty_layers(params, config, 1, slots), memories, mask),
-    )
+    return partial(step, params, config, ops), partial(new_cache, params, config, encoded, mask)

@@ -11,10 +11,10 @@ import numpy as np
 
 from benchmarks.machine import describe_cpu
 from jaxbart.config import Config, Precision
-from jaxbart.hub.bart import Stored, bart_layout
+from jaxbart.hub.family import NATIVE, Stored
 from jaxbart.hub.weights import build_params
 from jaxbart.kernels import fastest_ops
-from jaxbart.tasks.batch import Replica
+from jaxbart.tasks.runtime import Replica
 
 ROUNDS = 3
 
@@ -34,11 +34,11 @@ def random_replica(config: Config, precision: Precision) -> Replica:
     random = np.random.default_rng(0)
 
     def draw(stored: Stored) -> Iterator[np.ndarray]:
-        is_norm_scale = "norm" in stored.names[0] and stored.names[0].endswith("weight")
-        yield is_norm_scale + 0.07 * (random.random(stored.joined_shape, np.float32) - 0.5)
+        is_norm_scale = stored.names[0].endswith("scale")
+        yield is_norm_scale + 0.07 * (random.random(stored.shape, np.float32) - 0.5)
 
     device = jax.local_devices()[0]
-    params = jax.device_put(build_params(bart_layout(config), precision, draw), device)
+    params = jax.device_put(build_params(NATIVE.layout(config), precision, draw), device)
     return Replica(params, config, fastest_ops(device.platform, config, precision), device)
 
 

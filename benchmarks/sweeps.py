@@ -58,7 +58,14 @@ def tokens_per_second(preset: Config, precision: Precision, sizes: dict[str, int
     )
     seconds, found = warm_seconds(
         lambda: list(
-            decode_all(replicas, options, sources, batch_size=sizes["batch"], seed=0, drafts=None)
+            decode_all(
+                replicas,
+                options,
+                enumerate(sources),
+                batch_size=sizes["batch"],
+                seed=0,
+                drafts=None,
+            )
         )
     )
     return sum(int(sequences.lengths[0]) for sequences in found) / seconds

@@ -11,7 +11,7 @@ from jaxbart.config import Config
 from jaxbart.errors import JaxbartError, TruncationWarning
 
 if TYPE_CHECKING:
-    from jaxbart import decoding, functional, nn
+    from jaxbart import decoding, functional, nn, training
     from jaxbart.tasks.model import Model, load
     from jaxbart.tasks.results import Result
     from jaxbart.tasks.tokens import generate_tokens
@@ -28,6 +28,7 @@ __all__ = [
     "generate_tokens",
     "load",
     "nn",
+    "training",
 ]
 
 # Imported on first use, so that `--help` is instant and the blocks bring in no Flax.

@@ -2,8 +2,10 @@
 
 import difflib
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from numbers import Integral, Real
+from typing import Any
 
 
 class JaxbartError(ValueError):
@@ -12,6 +14,15 @@ class JaxbartError(ValueError):
 
 class TruncationWarning(UserWarning):
     """Part of an input was cut off, as the caller allowed."""
+
+
+@contextmanager
+def blamed_on(place: str) -> Iterator[None]:
+    """Begin any error's message with the input that caused it."""
+    try:
+        yield
+    except JaxbartError as error:
+        raise JaxbartError(f"{place}: {error}") from None
 
 
 def require(holds: bool, name: str, value: object, expected: str) -> None:
@@ -25,6 +36,13 @@ def is_integer(value: object) -> bool:
 
 def is_number(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def is_list_of(values: Any, holds: Callable[[Any], bool]) -> bool:
+    """Arrays count as lists."""
+    if hasattr(values, "tolist"):
+        values = values.tolist()
+    return isinstance(values, list | tuple | range) and all(map(holds, values))
 
 
 def require_integer(name: str, value: int, lowest: int, highest: int = 2**31 - 1) -> None:

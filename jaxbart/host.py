@@ -1,4 +1,4 @@
-"""This machine's processor, and the private folder for code compiled for it."""
+"""This machine's processor and memory, and the private folder for code compiled for it."""
 
 import functools
 import hashlib
@@ -6,6 +6,9 @@ import os
 import platform
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
+
+from jaxbart.errors import JaxbartError
 
 
 @functools.cache
@@ -19,6 +22,18 @@ def cpu_facts() -> dict[str, str]:
 def cpu_features() -> set[str]:
     facts = cpu_facts()
     return set((facts.get("flags") or facts.get("Features", "")).split())
+
+
+def require_memory(needed: int, device: Any, subject: str, remedy: str) -> None:
+    """Refuse what plainly cannot fit on a JAX device, or with None in the host's memory."""
+    available = ((device and device.memory_stats()) or {}).get("bytes_limit")
+    if available is None and hasattr(os, "sysconf"):
+        available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if available and needed > available:
+        raise JaxbartError(
+            f"{subject} needs over {needed / 1e9:,.0f} GB, and the device has "
+            f"{available / 1e9:,.0f} GB; {remedy}."
+        )
 
 
 def cache_home() -> Path:

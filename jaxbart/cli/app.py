@@ -8,16 +8,25 @@ from typing import Annotated
 import typer
 
 from jaxbart import __version__
-from jaxbart.cli.generate import generation_command
+from jaxbart.cli import evaluate, info, tasks, trace, train
 from jaxbart.errors import JaxbartError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command("summarize", help="Summarise texts, with the checkpoint's settings for summaries.")(
-    generation_command(task="summarization")
-)
-app.command("generate", help="Run a model on texts, with its general decoding settings.")(
-    generation_command(task=None)
-)
+for command in (
+    tasks.summarize,
+    tasks.generate,
+    tasks.fill_mask,
+    tasks.classify,
+    tasks.answer,
+    tasks.embed,
+    tasks.score,
+    trace.trace,
+    info.info,
+    train.train,
+    evaluate.evaluate,
+    train.export,
+):
+    app.command()(command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -26,7 +35,7 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback(help="BART in JAX: text in, text out.")
+@app.callback(help="BART and the Transformer in JAX.")
 def _root(
     version: Annotated[
         bool,
@@ -45,6 +54,8 @@ def main() -> None:
         app(prog_name="jaxbart")
     except JaxbartError as error:
         sys.exit(f"error: {error}")
+    except MemoryError:
+        sys.exit("error: Out of memory; lower the batch size, or use a narrower precision.")
     except OSError as error:
         # Otherwise Python tries the failed output again as it exits, and complains.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,83 +1,142 @@
-"""Run a generation command: check every input, then print results as they become ready."""
+"""Run a task over files: check every row, then write results in order as they become ready."""
 
+import hashlib
 import itertools
 import json
+import pickle
+import sys
 import tempfile
-import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from jaxbart.cli.display import print_results, print_stream
-from jaxbart.config import Precision
+from jaxbart.cli import startup
+from jaxbart.cli.display import one_line, with_progress
+from jaxbart.cli.output import Output, OutputFile
 from jaxbart.errors import JaxbartError
-from jaxbart.host import compiled_code_folder
-from jaxbart.text.records import read_records
+from jaxbart.text.records import Field, Record, scan_records
 
 if TYPE_CHECKING:
-    from jaxbart.tasks.model import Model
-    from jaxbart.tasks.sources import Long
+    from jaxbart.tasks.task import Task
+
+_ONLY_SPEED = ("batch_size", "drafts")  # A resumed job may change these.
 
 
-def run_job(
-    *,
-    files: list[str],
-    field: str,
-    long: "Long",
-    format: str,
-    log_probs: bool,
-    stream: bool,
-    model: str,
-    precision: Precision,
-    batch_size: int,
-    revision: str | None = None,
-    **options: Any,
-) -> None:
-    if stream and format != "text":
-        raise JaxbartError("--stream prints plain text; leave out --format jsonl.")
-    if log_probs and format != "jsonl":
-        raise JaxbartError("--log-probs needs --format jsonl.")
-    records = itertools.chain.from_iterable(read_records(path, field) for path in files)
-    with _spooled(records) as (texts, count):
-        loaded = _load(model, precision, revision)
-        tokenized = (
-            (loaded.tokenize(text, long=long, name=place), id) for text, place, id in texts
-        )
-        with _spooled(tokenized) as (inputs, _):
-            if stream:
-                for ids, _ in inputs:
-                    print_stream(loaded.stream(ids, **options))
-                return
-            sources, labels = itertools.tee(inputs)
-            results = loaded.iter_generate(
-                (ids for ids, _ in sources), batch_size=batch_size, **options
-            )
-            labelled = zip(results, (id for _, id in labels), strict=True)
-            print_results(labelled, count, as_jsonl=format == "jsonl", log_probs=log_probs)
+class Shown(NamedTuple):
+    lines: list[str]
+    fields: dict[str, Any]
 
 
-@contextmanager
-def _spooled(rows: Iterable[Any]) -> Iterator[tuple[Iterator[Any], int]]:
-    """Run through `rows` now, so that a bad one fails early, and replay them from disk."""
-    with tempfile.TemporaryFile("w+", encoding="ascii") as spool:
-        count = 0
+class _Spool:
+    """Rows run through once and kept in a nameless temporary file, so that memory does not grow."""
+
+    def __init__(self, rows: Iterable[Record], stack: ExitStack) -> None:
+        self._file = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        self.count = self.faults = 0
         for row in rows:
-            print(json.dumps(row), file=spool)
-            count += 1
-        spool.seek(0)
-        yield map(json.loads, spool), count
+            pickle.dump(row, self._file)
+            self.count, self.faults = self.count + 1, self.faults + bool(row.fault)
+
+    def __iter__(self) -> Iterator[Record]:
+        place = 0
+        for _ in range(self.count):
+            self._file.seek(place)
+            row, place = pickle.load(self._file), self._file.tell()
+            yield row
+
+    def require_a_good_row(self) -> None:
+        if self.count and self.faults == self.count:
+            others = f" No other row is usable either, of {self.count:,}." * (self.count > 1)
+            raise JaxbartError(f"{next(iter(self)).fault}{others}")
 
 
-def _load(name: str, precision: Precision, revision: str | None) -> "Model":
-    import jax
+class Job(ExitStack):
+    """Entering it reads the files, which needs no model. A bad row fails alone."""
 
-    from jaxbart.tasks.model import load
+    def __init__(
+        self,
+        command: str,
+        files: Sequence[str],
+        fields: Sequence[Field],
+        flags: dict[str, Any],
+        *,
+        first_input: str | None = None,
+        **display: Any,
+    ) -> None:
+        super().__init__()
+        self._files, self._fields, self._flags = files, fields, dict(flags)
+        self._given = [] if first_input is None else [first_input]
+        self.output: str | None = self._flags.pop("output", None)
+        named = "jsonl" if (self.output or "").lower().endswith((".jsonl", ".ndjson")) else "text"
+        self.as_jsonl = self._flags.pop("format", named) == "jsonl"
+        self._identity = {k: x for k, x in self._flags.items() if k not in _ONLY_SPEED}
+        self._identity |= {"command": command, "format": self.as_jsonl, **display}
 
-    try:
-        if not jax.config.jax_compilation_cache_dir:
-            jax.config.update("jax_compilation_cache_dir", str(compiled_code_folder() / "programs"))
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    except OSError as error:
-        message = f"Compiled programs will not be kept ({error}); set JAXBART_CACHE to a folder."
-        warnings.warn(message, stacklevel=1)
-    return load(name, precision=precision, revision=revision)
+    def __enter__(self) -> "Job":
+        with ExitStack() as stack:
+            self._rows = _Spool(
+                (x for path in self._files for x in scan_records(path, *self._fields)), stack
+            )
+            self._rows.require_a_good_row()
+            self._output = Output()
+            if self.output:
+                self._output = OutputFile(
+                    Path(self.output), self._identity | {"inputs": self._digest()}, stack
+                )
+            self.enter_context(stack.pop_all())
+        return self
+
+    @property
+    def good_rows_done(self) -> int:
+        return self._output.done - self._output.failed
+
+    def run(self, make_task: Callable[..., "Task[Any, Any]"], show: Callable[[Any], Shown]) -> None:
+        done, total, failed = self._output.done, self._rows.count, self._output.failed
+        if done:
+            print(f"{self.output} already has {done:,} of {total:,} rows.", file=sys.stderr)
+        if done < total:
+            task = make_task(
+                startup.load_runtime(self._flags), **startup.task_settings(self._flags)
+            )
+            rows = _Spool(
+                (self._prepared(task, x) for x in itertools.islice(self._rows, done, None)), self
+            )
+            if not done:
+                rows.require_a_good_row()
+            for row in rows if rows.faults else ():
+                if row.fault:
+                    print(one_line(f"error: {row.fault}"), file=sys.stderr)
+            outcomes = task.run(row.values[0] for row in rows if not row.fault)
+            answered = ((row, None if row.fault else next(outcomes)) for row in rows)
+            for row, outcome in with_progress(answered, "Working", total, done):
+                self._write(row, Shown([""], {"error": row.fault}) if row.fault else show(outcome))
+            failed += rows.faults
+        if failed:
+            raise JaxbartError(
+                f"{failed:,} of {total:,} rows failed; the others' results are kept."
+            )
+
+    def _prepared(self, task: "Task[Any, Any]", row: Record) -> Record:
+        if row.fault:
+            return row
+        inputs = (*self._given, *row.values)
+        try:
+            return row._replace(
+                values=[task.prepare(inputs if inputs[1:] else inputs[0], row.place)]
+            )
+        except JaxbartError as error:
+            return row._replace(fault=str(error))
+
+    def _write(self, row: Record, shown: Shown) -> None:
+        if self.as_jsonl:
+            text = json.dumps(({} if row.id is None else {"id": row.id}) | shown.fields)
+        else:
+            text = "\n".join(map(one_line, shown.lines))
+        self._output.write(text, failed=bool(row.fault))
+
+    def _digest(self) -> str:
+        digest = hashlib.sha256(json.dumps(self._given).encode())
+        for row in self._rows:
+            digest.update(json.dumps([row.id, row.values]).encode())
+        return digest.hexdigest()

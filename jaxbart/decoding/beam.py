@@ -22,7 +22,9 @@ def extend_beams(
 
     # A candidate may finish only if it would have been a beam.
     finishes = ended & (jnp.arange(len(ended)) < plan.lanes)
-    final_scores = jnp.where(finishes, candidates.scores / _length_penalty(plan, length), -jnp.inf)
+    final_scores = jnp.where(
+        finishes, candidates.scores / _length_penalty(plan, search, length), -jnp.inf
+    )
     pool: Hypotheses = jax.tree.map(
         lambda *parts: jnp.concatenate(parts),
         search.finished,
@@ -49,9 +51,9 @@ def _best_continuations(
     return search.running.take(parents).append(search.length, tokens, chosen, scores), parents
 
 
-def _length_penalty(plan: Plan, length: Array | int) -> Array:
+def _length_penalty(plan: Plan, search: Search, length: Array | int) -> Array:
     """generated ** length_penalty, or Wu et al. 2016's ((5 + generated) / 6) ** alpha."""
-    generated = jnp.float32(length - len(plan.prompt))
+    generated = jnp.float32(length - search.prompt_length)
     return jnp.power(
         (plan.length_offset + generated) / (plan.length_offset + 1), plan.length_exponent
     )
@@ -63,7 +65,8 @@ def _is_settled(plan: Plan, search: Search) -> Bool[Array, ""]:
     best_length = search.length
     if plan.early_stopping == "never":
         best_length = jnp.where(plan.length_exponent > 0, plan.max_length, search.length)
-    may_improve = search.running.scores[0] / _length_penalty(plan, best_length) > worst_finished
+    best_possible = search.running.scores[0] / _length_penalty(plan, search, best_length)
+    may_improve = best_possible > worst_finished
     if plan.early_stopping is True:
         return ~may_improve | (worst_finished > -jnp.inf)
     return ~may_improve

@@ -13,9 +13,12 @@ from jaxbart.decoding.search import Search
 
 _LONGEST_MATCH = 8
 _DRAFTS_PER_MATCHED_TOKEN = 3
+_PATIENCE = 6  # After this many tokens with no accepted draft, a match of one token is ignored.
 
 
-def copy_from_source(history: History, count: int) -> Int[Array, " count"]:
+def copy_from_source(
+    history: History, count: int, shortest_match: Array | int = 1
+) -> Int[Array, " count"]:
     """What follows the longest match of the output's end in the source, or NO_TOKEN.
 
     A short match is a weak guess, so it is trusted for only a few tokens.
@@ -30,7 +33,7 @@ def copy_from_source(history: History, count: int) -> Int[Array, " count"]:
         matched += unbroken
     following = source[_LONGEST_MATCH + matched.argmax() + 1 + jnp.arange(count)]
     trusted = jnp.arange(count) < _DRAFTS_PER_MATCHED_TOKEN * matched.max()
-    return jnp.where(trusted, following, NO_TOKEN)
+    return jnp.where(trusted & (matched.max() >= shortest_match), following, NO_TOKEN)
 
 
 def draft(
@@ -39,9 +42,11 @@ def draft(
     """Each lane's newest token and then its drafts, and which of them are worth computing."""
     tokens = search.running.tokens[None, :, search.length - 1]
     if plan.depth > 1:
+        shortest_match = jnp.where(search.length - search.last_hit < _PATIENCE, 1, 2)
 
         def draft_lane(lane: Array) -> Array:
-            return copy_from_source(History(lane, search.length, search.source), plan.depth - 1)
+            history = History(lane, search.length, search.source)
+            return copy_from_source(history, plan.depth - 1, shortest_match)
 
         tokens = jnp.concatenate([tokens, jax.vmap(draft_lane, out_axes=1)(search.running.tokens)])
     # Lanes advance together, so a draft is useless unless every live lane has one that deep.

@@ -17,6 +17,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxbart.decoding.beam import extend_beams
 from jaxbart.decoding.drafts import draft
 from jaxbart.decoding.plan import Plan
+from jaxbart.decoding.processors import NO_TOKEN, resolve_bounds
 from jaxbart.decoding.sampler import extend_samples
 from jaxbart.decoding.search import Search, begin_search
 
@@ -40,26 +41,36 @@ class State(NamedTuple):
     ancestry: Bool[Array, "batch lanes slots"]  # The slots that hold each lane's past.
 
 
-def begin(plan: Plan, cache: Any, source: Int[Array, "batch source"], keys: Array) -> State:
+def shared_prompts(plan: Plan, batch: int) -> Int[Array, "batch prompt"]:
+    return jnp.broadcast_to(plan.prompt, (batch, len(plan.prompt)))
+
+
+def begin(
+    plan: Plan,
+    cache: Any,
+    prompts: Int[Array, "batch prompt"],
+    source: Int[Array, "batch source"],
+    keys: Array,
+) -> State:
     """The state before the first pass, given a cache that `prefill` has seen."""
-    search = jax.vmap(partial(begin_search, plan))(source, keys)
-    in_prompt = jnp.arange(plan.slots) < len(plan.prompt) - 1
+    search = jax.vmap(partial(begin_search, plan))(prompts, source, keys)
+    in_prompt = jnp.arange(plan.slots) < search.prompt_length[:, None, None] - 1
     return State(cache, search, jnp.broadcast_to(in_prompt, (len(keys), plan.lanes, plan.slots)))
 
 
-def prefill(step: Step, plan: Plan, cache: Any, batch: int, slots: int) -> Any:
-    """Store the prompt in one pass, once for all lanes. Its last token is left for the loop."""
-    length = len(plan.prompt) - 1
+def prefill(step: Step, cache: Any, prompts: Int[Array, "batch prompt"], slots: int) -> Any:
+    """Store each prompt in one pass, once for all lanes. Its last token is left for the loop."""
+    batch, length = prompts[:, 1:].shape
     if length == 0:
         return cache
     rows = Rows(
-        tokens=jnp.asarray(plan.prompt[:-1]),
-        positions=jnp.arange(length),
-        mask=jnp.tri(length, slots, dtype=bool),
-        offset=jnp.int32(0),
-        live=jnp.ones(length, bool),
+        tokens=jnp.maximum(prompts[:, :-1], 0),
+        positions=jnp.broadcast_to(jnp.arange(length), (batch, length)),
+        mask=jnp.broadcast_to(jnp.tri(length, slots, dtype=bool), (batch, length, slots)),
+        offset=jnp.zeros(batch, jnp.int32),
+        live=prompts[:, 1:] != NO_TOKEN,
     )
-    return step(cache, jax.tree.map(lambda x: jnp.broadcast_to(x, (batch, *x.shape)), rows))[1]
+    return step(cache, rows)[1]
 
 
 def run(
@@ -91,8 +102,9 @@ def one_pass(step: Step, plan: Plan, state: State) -> State:
 
 def _lay_out_rows(plan: Plan, search: Search, ancestry: Bool[Array, "lanes slots"]) -> Rows:
     """One input's rows: a chain of `depth` tokens for each lane, the lanes interleaved."""
+    prompt = search.prompt_length
+    plan = resolve_bounds(plan, prompt)
     tokens, live = draft(plan, search)
-    prompt = len(plan.prompt)
     offset = prompt - 1 + (search.length - prompt) * plan.lanes
     depth, lane = jnp.divmod(jnp.arange(plan.depth * plan.lanes), plan.lanes)
     slot_depth, slot_lane = jnp.divmod(jnp.arange(plan.slots) - offset, plan.lanes)
@@ -111,6 +123,7 @@ class _Progress(NamedTuple):
 def _extend_search(
     plan: Plan, search: Search, ancestry: Array, rows: Rows, logits: Float[Array, "rows vocab"]
 ) -> tuple[Search, Array]:
+    plan = resolve_bounds(plan, search.prompt_length)
     extend = extend_beams if plan.is_beam_search else extend_samples
 
     def add_token(progress: _Progress) -> _Progress:
@@ -121,6 +134,7 @@ def _extend_search(
         newest = search.running.tokens[:, search.length - 1]
         drafted = (row < len(logits)) & rows.live[row] & (rows.tokens[row] == newest)
         known = ~search.done & (drafted | ~search.live).all()
+        search = search._replace(last_hit=jnp.where(known, search.length, search.last_hit))
         return _Progress(search, rows.mask[parent_row], row, known)
 
     start = _Progress(search, ancestry, jnp.arange(plan.lanes, dtype=jnp.int32), ~search.done)

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from jaxbart.errors import JaxbartError, is_integer, is_number, require, require_integer
+from jaxbart.errors import JaxbartError, is_integer, is_list_of, is_number, require, require_integer
 
 MOST_BEAMS = 1024
 _DEFAULT_NEW_TOKENS = 20
@@ -38,6 +38,16 @@ def as_ids(value: int | Sequence[int] | None) -> tuple[int, ...]:
     if value is None:
         return ()
     return tuple(np.atleast_1d(value).tolist())
+
+
+class Bound(NamedTuple):
+    """A limit on length, which counts from a sequence's start or from the end of its prompt."""
+
+    tokens: int
+    after_prompt: bool
+
+    def given(self, prompt_length: Any) -> Any:
+        return self.tokens + self.after_prompt * prompt_length
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,26 +96,34 @@ class Options:
         return (self.decoder_start_token_id, *self.decoder_prefix)
 
     @property
+    def upper_bound(self) -> Bound:
+        if self.max_new_tokens is None and self.max_length is not None:
+            return Bound(self.max_length, after_prompt=False)
+        return Bound(self.max_new_tokens or _DEFAULT_NEW_TOKENS, after_prompt=True)
+
+    @property
+    def lower_bound(self) -> Bound:
+        if self.min_new_tokens is None:
+            return Bound(self.min_length, after_prompt=False)
+        return Bound(self.min_new_tokens, after_prompt=True)
+
+    @property
     def longest(self) -> int:
         """The most tokens in a sequence, its prompt included."""
-        if self.max_new_tokens is None and self.max_length is not None:
-            return self.max_length
-        return len(self.prompt) + (self.max_new_tokens or _DEFAULT_NEW_TOKENS)
+        return self.upper_bound.given(len(self.prompt))
 
     @property
     def shortest(self) -> int:
         """The length, prompt included, below which EOS is banned."""
-        if self.min_new_tokens is None:
-            return self.min_length
-        return len(self.prompt) + self.min_new_tokens
+        return self.lower_bound.given(len(self.prompt))
 
     @property
     def lanes(self) -> int:
         """How many sequences run side by side for one input: beams, or independent samples."""
         return self.num_return_sequences if self.do_sample else self.num_beams
 
-    def check_fits(self, vocab_size: int, positions: int) -> None:
-        """Raise unless a model of this size can honour the options."""
+    def check_fits(self, vocab_size: int, positions: int, prompt_length: int = 0) -> None:
+        """Raise unless a model of this size can honour the options, after such a prompt."""
         named = {name: as_ids(getattr(self, name)) for name in _SINGLE_IDS + _ID_LISTS}
         named["bad_words_ids"] = tuple(token for word in self.bad_words_ids for token in word)
         for name, ids in named.items():
@@ -114,10 +132,15 @@ class Options:
                     f"{name} holds the id {max(ids)}, outside the model's vocabulary; "
                     f"use ids from 0 to {vocab_size - 1}."
                 )
-        # The last token is never fed back, so it needs no position.
-        if self.longest > positions + 1:
+        longest = self.upper_bound.given(prompt_length or len(self.prompt))
+        if longest <= prompt_length:
             raise JaxbartError(
-                f"The output could reach {self.longest:,} tokens, but the model has {positions:,} "
+                f"The prompt fills max_length ({longest}); raise it, or set max_new_tokens."
+            )
+        # The last token is never fed back, so it needs no position.
+        if longest > positions + 1:
+            raise JaxbartError(
+                f"The output could reach {longest:,} tokens, but the model has {positions:,} "
                 "positions; lower max_length or max_new_tokens."
             )
 
@@ -142,13 +165,13 @@ class Options:
         for name in _ID_LISTS:
             value = getattr(self, name)
             ids = [value] if is_integer(value) else value
-            require(_is_list_of(ids, _is_id), name, value, "a list of token ids")
+            require(is_list_of(ids, _is_id), name, value, "a list of token ids")
             object.__setattr__(self, name, as_ids(ids))
         words, processors = self.bad_words_ids, self.logits_processor
-        are_words = _is_list_of(words, lambda word: _is_list_of(word, _is_id) and len(word) > 0)
+        are_words = is_list_of(words, lambda word: is_list_of(word, _is_id) and len(word) > 0)
         require(are_words, "bad_words_ids", words, "a list of non-empty lists of token ids")
         require(
-            _is_list_of(processors, callable), "logits_processor", processors, "a list of functions"
+            is_list_of(processors, callable), "logits_processor", processors, "a list of functions"
         )
         object.__setattr__(self, "bad_words_ids", tuple(map(as_ids, words)))
         object.__setattr__(self, "logits_processor", tuple(processors))
@@ -181,9 +204,3 @@ class Options:
 
 def _is_id(value: Any) -> bool:
     return is_integer(value) and value >= 0
-
-
-def _is_list_of(values: Any, holds: Callable[[Any], bool]) -> bool:
-    if hasattr(values, "tolist"):
-        values = values.tolist()
-    return isinstance(values, list | tuple | range) and all(map(holds, values))

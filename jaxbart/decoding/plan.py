@@ -1,20 +1,22 @@
 """Options in the form that compiled code takes: shapes static, numbers traced."""
 
+from typing import Any
+
 import numpy as np
 from jaxtyping import Int
 
 from jaxbart.decoding.options import Options, as_ids
-from jaxbart.decoding.processors import Processor, processors_for, pytree, static
+from jaxbart.decoding.processors import NO_TOKEN, Processor, processors_for, pytree, static
 
 _CAPACITY_STEP = 32
 
 
 @pytree
 class Plan:
-    prompt: Int[np.ndarray, " prompt"]
+    prompt: Int[np.ndarray, " prompt"]  # Padded to the longest that an input may bring.
     eos_ids: Int[np.ndarray, " id"]
     pad_id: int
-    max_length: int
+    max_length: Any  # A `Bound`, until `resolve_bounds` has an input's prompt.
     processors: tuple[Processor, ...]
     # A finished beam's score is divided by ((offset + length) / (offset + 1)) ** exponent.
     length_offset: float
@@ -35,19 +37,22 @@ class Plan:
         return prompt - 1 + (self.capacity - prompt + self.depth) * self.lanes
 
 
-def make_plan(options: Options, draft_length: int = 0) -> Plan:
-    alpha = options.length_alpha
+def make_plan(options: Options, draft_length: int = 0, prompt_room: int = 0) -> Plan:
+    """With a `prompt_room`, each input brings a prompt of its own, of up to that many tokens."""
+    alpha, prompt = options.length_alpha, options.prompt
+    room = max(prompt_room, len(prompt))
+    longest = room + options.longest - len(prompt)
     return Plan(
-        prompt=np.array(options.prompt, np.int32),
+        prompt=np.array([*prompt, *[NO_TOKEN] * (room - len(prompt))], np.int32),
         eos_ids=np.array(as_ids(options.eos_token_id), np.int32),
         pad_id=options.pad_token_id,
-        max_length=options.longest,
+        max_length=options.upper_bound,
         processors=processors_for(options),
         length_offset=0.0 if alpha is None else 5.0,
         length_exponent=float(options.length_penalty if alpha is None else alpha),
         lanes=options.lanes,
         returned=options.num_return_sequences,
-        capacity=-(-options.longest // _CAPACITY_STEP) * _CAPACITY_STEP,
+        capacity=-(-longest // _CAPACITY_STEP) * _CAPACITY_STEP,
         depth=1 + draft_length,
         is_beam_search=options.num_beams > 1,
         do_sample=options.do_sample,

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxbart.decoding.options import Options, as_ids
+from jaxbart.decoding.options import Bound, Options, as_ids
 
 NO_TOKEN = -1
 Scores = Float[Array, " vocab"]
@@ -94,7 +94,7 @@ class BanUntil:
     """Ban `ids` while the sequence is shorter than `length`."""
 
     ids: Int[np.ndarray, " id"]
-    length: int
+    length: Any
 
     def __call__(self, scores: Scores, history: History) -> Scores:
         return _ban(scores, self.ids, history.length < self.length)
@@ -105,7 +105,7 @@ class ForceAt:
     """Allow only `ids` once the sequence is `length` long."""
 
     ids: Int[np.ndarray, " id"]
-    length: int
+    length: Any
 
     def __call__(self, scores: Scores, history: History) -> Scores:
         allowed = (jnp.arange(len(scores)) == self.ids[:, None]).any(0)
@@ -172,14 +172,15 @@ def processors_for(options: Options) -> tuple[Processor, ...]:
     words = [word for word in options.bad_words_ids if not (len(word) == 1 and word[0] in eos)]
     first_token = as_ids(options.forced_bos_token_id)
     own_size, source_size = options.no_repeat_ngram_size, options.encoder_no_repeat_ngram_size
+    last_place = options.upper_bound._replace(tokens=options.upper_bound.tokens - 1)
     candidates: list[tuple[object, Processor]] = [
         (options.repetition_penalty != 1, PenalizeRepeats(float(options.repetition_penalty))),
         (own_size, BlockNgrams(own_size, of_source=False)),
         (source_size, BlockNgrams(source_size, of_source=True)),
         (words, BanWords(_align_right(words))),
-        (eos, BanUntil(np.array(eos, np.int32), options.shortest)),
+        (eos, BanUntil(np.array(eos, np.int32), options.lower_bound)),
         (first_token, ForceAt(np.array(first_token, np.int32), 1)),
-        (forced_eos, ForceAt(np.array(forced_eos, np.int32), options.longest - 1)),
+        (forced_eos, ForceAt(np.array(forced_eos, np.int32), last_place)),
         (options.suppress_tokens, BanWords(_align_right([[x] for x in options.suppress_tokens]))),
         *((True, _as_pytree(function)) for function in options.logits_processor),
         (options.do_sample, Temperature(float(options.temperature))),
@@ -188,6 +189,17 @@ def processors_for(options: Options) -> tuple[Processor, ...]:
         (options.min_p, MinP(float(options.min_p))),
     ]
     return tuple(processor for wanted, processor in candidates if wanted)
+
+
+def resolve_bounds[Tree](tree: Tree, prompt_length: Array | int) -> Tree:
+    """Replace each `Bound` by the length that it means for one input."""
+
+    def is_bound(node: Any) -> bool:
+        return isinstance(node, Bound)
+
+    return jax.tree.map(
+        lambda x: x.given(prompt_length) if is_bound(x) else x, tree, is_leaf=is_bound
+    )
 
 
 def _align_right(words: Sequence[Sequence[int]]) -> np.ndarray:

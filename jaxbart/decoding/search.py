@@ -30,7 +30,9 @@ class Hypotheses(NamedTuple):
 class Search(NamedTuple):
     running: Hypotheses
     finished: Hypotheses
+    prompt_length: Int[Array, ""]
     length: Int[Array, ""]
+    last_hit: Int[Array, ""]  # The length when a draft was last accepted.
     done: Bool[Array, ""]
     source: Int[Array, " source"]
     key: Array
@@ -40,16 +42,19 @@ class Search(NamedTuple):
         return (self.running.scores > -jnp.inf) & ~self.done
 
 
-def begin_search(plan: Plan, source: Int[Array, " source"], key: Array) -> Search:
+def begin_search(
+    plan: Plan, prompt: Int[Array, " prompt"], source: Int[Array, " source"], key: Array
+) -> Search:
     shape = (plan.lanes, plan.capacity)
-    tokens = jnp.full(shape, NO_TOKEN, jnp.int32).at[:, : len(plan.prompt)].set(plan.prompt)
+    tokens = jnp.full(shape, NO_TOKEN, jnp.int32).at[:, : len(prompt)].set(prompt)
     empty = Hypotheses(
         tokens, jnp.zeros(shape, jnp.float32), jnp.full(plan.lanes, -jnp.inf, jnp.float32)
     )
     # Beams begin alike, so all but one would only duplicate its candidates.
     starters = 1 if plan.is_beam_search else plan.lanes
     running = empty._replace(scores=empty.scores.at[:starters].set(0))
-    return Search(running, empty, jnp.int32(len(plan.prompt)), jnp.bool(False), source, key)
+    length = (prompt != NO_TOKEN).sum(dtype=jnp.int32)
+    return Search(running, empty, length, length, length, jnp.bool(False), source, key)
 
 
 def process(

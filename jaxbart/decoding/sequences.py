@@ -1,17 +1,19 @@
 """Decode a batch from start to end, and read the results."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxbart.decoding.loop import Step, begin, prefill, run
+from jaxbart.decoding.loop import Step, begin, prefill, run, shared_prompts
 from jaxbart.decoding.options import Options
 from jaxbart.decoding.plan import Plan, make_plan
 from jaxbart.decoding.processors import NO_TOKEN
-from jaxbart.decoding.search import Hypotheses
+from jaxbart.decoding.search import Search
 from jaxbart.errors import JaxbartError, require_integer
 
 PASSES_PER_CHECK = 8
@@ -30,9 +32,14 @@ class Sequences(NamedTuple):
         return self.log_probs.sum(-1)
 
 
-def read_sequences(plan: Plan, hypotheses: Hypotheses) -> Sequences:
-    generated = (slice(None), slice(plan.returned), slice(len(plan.prompt), None))
-    tokens, log_probs = hypotheses.tokens[generated], hypotheses.log_probs[generated]
+def read_sequences(plan: Plan, search: Search) -> Sequences:
+    hypotheses, width = search.finished, plan.capacity - len(plan.prompt)
+
+    def generated(lanes: Array, start: Array) -> Array:
+        return lax.dynamic_slice_in_dim(lanes[: plan.returned], start, width, axis=1)
+
+    tokens = jax.vmap(generated)(hypotheses.tokens, search.prompt_length)
+    log_probs = jax.vmap(generated)(hypotheses.log_probs, search.prompt_length)
     present = (tokens != NO_TOKEN) & (hypotheses.scores[:, : plan.returned, None] > -jnp.inf)
     return Sequences(
         tokens=jnp.where(present, tokens, plan.pad_id),
@@ -48,6 +55,7 @@ def generate(
     options: Options,
     *,
     source: Int[Array, "batch source"],
+    prompts: Int[Array, "batch prompt"] | None = None,
     key: Array | None = None,
     draft_length: int = 0,
 ) -> Sequences:
@@ -59,18 +67,25 @@ def generate(
         options: how to decode.
         source: the inputs' ids, with -1 as padding, for drafts and logits processors. A model
             without a source passes an array of shape `(batch, 1)` filled with -1.
+        prompts: what each output continues, with -1 as padding on the right. They take the place
+            of the start token and `decoder_prefix`.
         key: needed for sampling. Input `i` draws with `fold_in(key, i)`.
         draft_length: how many tokens copied from the source to check in each pass.
     """
     require_integer("draft_length", draft_length, 0, 64)
     if key is None and options.do_sample:
         raise JaxbartError("do_sample needs a key, such as key=jax.random.key(0).")
-    plan, batch = make_plan(options, draft_length), len(source)
+    if prompts is None:
+        plan = make_plan(options, draft_length)
+        prompts = shared_prompts(plan, len(source))
+    else:
+        options = replace(options, decoder_prefix=())
+        plan, prompts = make_plan(options, draft_length, prompts.shape[1]), jnp.int32(prompts)
     key = jax.random.key(0) if key is None else key
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(batch))
-    cache = prefill(step, plan, make_cache(plan.slots), batch, plan.slots)
-    state = begin(plan, cache, jnp.asarray(source, jnp.int32), keys)
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(len(source)))
+    cache = prefill(step, make_cache(plan.slots), prompts, plan.slots)
+    state = begin(plan, cache, prompts, jnp.asarray(source, jnp.int32), keys)
     state = run(step, plan, state, lambda state: ~state.search.done.all(), PASSES_PER_CHECK)
-    found = read_sequences(plan, state.search.finished)
+    found = read_sequences(plan, state.search)
     width = options.longest - len(options.prompt)
     return found._replace(tokens=found.tokens[..., :width], log_probs=found.log_probs[..., :width])

@@ -11,8 +11,12 @@ from jaxbart.functional.feed_forward import feed_forward
 from jaxbart.functional.linear import Int8Matrix, embed, linear, quantize
 from jaxbart.functional.masks import causal_mask, padding_mask
 from jaxbart.functional.multi_head import cross_attention, project_memory, self_attention
-from jaxbart.functional.norm import layer_norm
-from jaxbart.functional.positions import learned_positions, sinusoidal_positions
+from jaxbart.functional.norm import layer_norm, rms_norm
+from jaxbart.functional.positions import (
+    learned_positions,
+    relative_position_bias,
+    sinusoidal_positions,
+)
 from jaxbart.functional.transformer import encode, forward
 
 __all__ = [
@@ -36,6 +40,8 @@ __all__ = [
     "padding_mask",
     "project_memory",
     "quantize",
+    "relative_position_bias",
+    "rms_norm",
     "scaled_dot_product_attention",
     "self_attention",
     "sinusoidal_positions",

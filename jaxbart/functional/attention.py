@@ -15,8 +15,10 @@ def attention_weights(
     query: Float[Array, "*batch query width"],
     key: Float[Array, "*batch key width"],
     mask: Bool[Array, "*#batch #query key"] | None = None,
+    *,
+    bias: Float[Array, "*#batch query key"] | None = None,
 ) -> Float[Array, "*batch query key"]:
-    """softmax(Q Kᵀ / sqrt(width)), in float32.
+    """softmax(Q Kᵀ / sqrt(width) + bias), in float32.
 
     A masked key weighs exactly 0. A query with no key to see gets zeros, not NaN.
     """
@@ -26,6 +28,8 @@ def attention_weights(
         raise JaxbartError(f"The mask must be boolean (true to attend), not {mask.dtype}.")
     scores = contract("...qw,...kw->...qk", query.astype(key.dtype), key)
     scores /= math.sqrt(query.shape[-1])
+    if bias is not None:
+        scores += bias
     if mask is None:
         return jax.nn.softmax(scores)
     return jax.nn.softmax(jnp.where(mask, scores, jnp.finfo(scores.dtype).min)) * mask
@@ -37,9 +41,10 @@ def scaled_dot_product_attention(
     value: Float[Array, "*batch key value_width"],
     mask: Bool[Array, "*#batch #query key"] | None = None,
     *,
+    bias: Float[Array, "*#batch query key"] | None = None,
     dropout_rate: float = 0.0,
     dropout_key: Array | None = None,
 ) -> Float[Array, "*batch query value_width"]:
     """Attention(Q, K, V) = softmax(Q Kᵀ / sqrt(width)) V. Heads are one more batch axis."""
-    weights = dropout(attention_weights(query, key, mask), dropout_rate, dropout_key)
+    weights = dropout(attention_weights(query, key, mask, bias=bias), dropout_rate, dropout_key)
     return contract("...qk,...kw->...qw", weights.astype(value.dtype), value)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import jax
 from jaxtyping import Array, Float
@@ -15,6 +15,7 @@ from jaxbart.functional.ops import PLAIN, Ops
 
 
 class FeedForwardParams(TypedDict):
+    gate: NotRequired[LinearParams]
     expand: LinearParams
     contract: LinearParams
 
@@ -24,7 +25,7 @@ def gelu(x: Array) -> Array:
     return 0.5 * x * (1 + jax.lax.erf(x / math.sqrt(2)))
 
 
-_ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
+ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
     "gelu": gelu,
     "gelu_new": jax.nn.gelu,
     "relu": jax.nn.relu,
@@ -42,7 +43,14 @@ def feed_forward(
     dropout_key: Array | None = None,
     ops: Ops = PLAIN,
 ) -> Float[Array, "*rows model"]:
-    """FFN(x) = activation(x W₁ + b₁) W₂ + b₂."""
-    require_choice("activation", activation, _ACTIVATIONS)
-    hidden = _ACTIVATIONS[activation](ops.linear(params["expand"], x))
+    """FFN(x) = activation(x W₁ + b₁) W₂ + b₂.
+
+    With a gate, the hidden layer is activation(x W_gate) ⊙ x W₁ (Shazeer 2020).
+    """
+    require_choice("activation", activation, ACTIVATIONS)
+    activate, hidden = ACTIVATIONS[activation], ops.linear(params["expand"], x)
+    if "gate" in params:
+        hidden *= activate(ops.linear(params["gate"], x))
+    else:
+        hidden = activate(hidden)
     return ops.linear(params["contract"], dropout(hidden, dropout_rate, dropout_key))

@@ -1,6 +1,6 @@
 """Linear maps and embeddings, with float32, bfloat16 or int8 weights."""
 
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple, NotRequired, TypedDict
 
 import jax.numpy as jnp
 from jax import lax
@@ -19,7 +19,7 @@ Weight = Float[Array, "out in"] | Int8Matrix
 
 class LinearParams(TypedDict):
     weight: Weight
-    bias: Float[Array, " out"]
+    bias: NotRequired[Float[Array, " out"]]
 
 
 def quantize(matrix: Float[Array, "*rows width"]) -> Int8Matrix:
@@ -34,9 +34,9 @@ def linear(params: LinearParams, x: Float[Array, "*rows in"]) -> Float[Array, "*
     if isinstance(weight, Int8Matrix):
         rows = quantize(x)
         product = contract("...i,oi->...o", rows.values, weight.values)
-        return product * (rows.scale * weight.scale[:, 0]) + params["bias"]
+        return product * (rows.scale * weight.scale[:, 0]) + params.get("bias", 0)
     weight = widen(weight)
-    return contract("...i,oi->...o", x.astype(weight.dtype), weight) + params["bias"]
+    return contract("...i,oi->...o", x.astype(weight.dtype), weight) + params.get("bias", 0)
 
 
 def widen(weight: Array) -> Array:

@@ -1,12 +1,12 @@
 """Multi-head attention (Vaswani et al. 2017, section 3.2.2), over a sequence or its source."""
 
-from typing import TypedDict
+import math
+from typing import Any, TypedDict
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxbart.errors import JaxbartError
-from jaxbart.functional.attention import scaled_dot_product_attention
 from jaxbart.functional.cache import KeyValues
 from jaxbart.functional.linear import LinearParams
 from jaxbart.functional.masks import causal_mask
@@ -64,6 +64,9 @@ def attend(
     query: Float[Array, "*batch heads query width"],
     memory: KeyValues,
     mask: Bool[Array, "*#batch #query key"] | None,
+    *,
+    bias: Float[Array, "*#batch heads query key"] | None = None,
+    scaled: bool = True,
     dropout_rate: float,
     dropout_key: Array | None,
     ops: Ops,
@@ -71,13 +74,12 @@ def attend(
     """MultiHead = Concat(head_1, ..., head_h) Wᴼ, from queries, keys and values in heads."""
     if mask is not None:
         mask = mask[..., None, :, :]
-    if dropout_key is None:
-        heads = ops.attention(query, *memory, mask)
-    else:
-        heads = scaled_dot_product_attention(
-            query, *memory, mask, dropout_rate=dropout_rate, dropout_key=dropout_key
-        )
-    return ops.linear(output, merge_heads(heads))
+    if not scaled:
+        query *= math.sqrt(query.shape[-1])  # T5 does not divide its scores by this.
+    extras: dict[str, Any] = {} if bias is None else {"bias": bias}
+    if dropout_key is not None:
+        extras |= {"dropout_rate": dropout_rate, "dropout_key": dropout_key}
+    return ops.linear(output, merge_heads(ops.attention(query, *memory, mask, **extras)))
 
 
 def self_attention(
@@ -87,6 +89,8 @@ def self_attention(
     heads: int,
     mask: Bool[Array, "*#batch #query key"] | None = None,
     causal: bool = False,
+    bias: Float[Array, "*#batch heads query key"] | None = None,
+    scaled: bool = True,
     dropout_rate: float = 0.0,
     dropout_key: Array | None = None,
     ops: Ops = PLAIN,
@@ -96,7 +100,17 @@ def self_attention(
         earlier = causal_mask(x.shape[-2])
         mask = earlier if mask is None else mask & earlier
     query, own = project_self(params, x, heads, ops)
-    return attend(params["output"], query, own, mask, dropout_rate, dropout_key, ops)
+    return attend(
+        params["output"],
+        query,
+        own,
+        mask,
+        bias=bias,
+        scaled=scaled,
+        dropout_rate=dropout_rate,
+        dropout_key=dropout_key,
+        ops=ops,
+    )
 
 
 def cross_attention(
@@ -105,10 +119,20 @@ def cross_attention(
     memory: KeyValues,
     *,
     mask: Bool[Array, "*#batch #query key"] | None = None,
+    scaled: bool = True,
     dropout_rate: float = 0.0,
     dropout_key: Array | None = None,
     ops: Ops = PLAIN,
 ) -> Float[Array, "*batch query model"]:
     """A sequence attends to another, whose `memory` comes from `project_memory`."""
     query = split_heads(ops.linear(params["query"], x), memory.key.shape[-3])
-    return attend(params["output"], query, memory, mask, dropout_rate, dropout_key, ops)
+    return attend(
+        params["output"],
+        query,
+        memory,
+        mask,
+        scaled=scaled,
+        dropout_rate=dropout_rate,
+        dropout_key=dropout_key,
+        ops=ops,
+    )

@@ -1,6 +1,6 @@
-"""Layer normalisation."""
+"""Layer normalisation, and its root-mean-square form."""
 
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from jax import lax
 from jaxtyping import Array, Float
@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 class NormParams(TypedDict):
     scale: Float[Array, " width"]
-    bias: Float[Array, " width"]
+    bias: NotRequired[Float[Array, " width"]]
 
 
 def layer_norm(
@@ -18,3 +18,10 @@ def layer_norm(
     centred = x - x.mean(-1, keepdims=True)
     variance = (centred * centred).mean(-1, keepdims=True)
     return centred * lax.rsqrt(variance + epsilon) * params["scale"] + params["bias"]
+
+
+def rms_norm(
+    params: NormParams, x: Float[Array, "*rows width"], *, epsilon: float = 1e-6
+) -> Float[Array, "*rows width"]:
+    """x / sqrt(mean(x²) + epsilon) * scale: T5's, with no centring and no bias."""
+    return x * lax.rsqrt((x * x).mean(-1, keepdims=True) + epsilon) * params["scale"]

@@ -1,6 +1,7 @@
 """What tells a Transformer the order of its tokens."""
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxbart.functional.linear import embed
@@ -14,12 +15,41 @@ def learned_positions(
 
 
 def sinusoidal_positions(
-    positions: Int[Array, "*shape"], width: int
+    positions: Int[Array, "*shape"], width: int, *, halves: bool = False
 ) -> Float[Array, "*shape width"]:
     """PE(p, 2i) = sin(p / 10000^(2i / width)), and PE(p, 2i + 1) is the cosine.
 
-    Vaswani et al. 2017, section 3.5: sines and cosines alternate, they are not two halves.
+    In Vaswani et al. 2017, section 3.5, sines and cosines alternate. Marian has them in `halves`.
     """
-    feature = jnp.arange(width)
-    angles = positions[..., None] / 10000 ** (feature // 2 * 2 / width)
+    feature = sines_first(width) if halves else np.arange(width)
+    angles = positions[..., None] * jnp.asarray(10000 ** (feature // 2 * -2 / width))
     return jnp.where(feature % 2 == 0, jnp.sin(angles), jnp.cos(angles))
+
+
+def sines_first(width: int) -> Int[np.ndarray, " width"]:
+    return np.concatenate([np.arange(0, width, 2), np.arange(1, width, 2)])
+
+
+def relative_position_bias(
+    table: Float[Array, "bucket heads"],
+    offsets: Int[Array, "*batch query key"],
+    *,
+    bidirectional: bool,
+    max_distance: int = 128,
+) -> Float[Array, "*batch heads query key"]:
+    """T5's positions: a trained score for each key's offset from its query (Raffel et al. 2020).
+
+    Short distances have a bucket each. Longer ones share buckets that widen up to `max_distance`.
+    """
+    buckets = len(table) // 2 if bidirectional else len(table)
+    exact = buckets // 2
+    # Worked out ahead, so that no device's logarithm moves a distance across a bucket's edge.
+    distances = np.arange(max_distance + 1)
+    share = np.log(np.maximum(distances, exact) / exact) / np.log(max_distance / exact)
+    shared = exact + (share * (buckets - exact) + 1e-9).astype(int)
+    bucket_of = jnp.asarray(np.where(distances < exact, distances, shared.clip(max=buckets - 1)))
+
+    bucket = bucket_of[jnp.clip(abs(offsets) if bidirectional else -offsets, 0, max_distance)]
+    if bidirectional:
+        bucket += buckets * (offsets > 0)
+    return jnp.moveaxis(jnp.asarray(table)[bucket], -1, -3)

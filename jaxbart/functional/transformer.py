@@ -1,69 +1,50 @@
-"""The encoder-decoder (Lewis et al. 2019) as functions of its parameters."""
+"""The Transformer in its three shapes, as functions of its parameters."""
 
-import math
 from collections.abc import Sequence
-from typing import NotRequired, TypedDict
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxbart.config import Config
-from jaxbart.functional.block import BlockParams, BlockSpec, block
+from jaxbart.errors import JaxbartError
 from jaxbart.functional.cache import KeyValues
 from jaxbart.functional.checks import check_ids
-from jaxbart.functional.dropout import dropout, split_key
-from jaxbart.functional.linear import LinearParams, embed
+from jaxbart.functional.dropout import split_key
+from jaxbart.functional.heads import token_logits
 from jaxbart.functional.masks import causal_mask
 from jaxbart.functional.multi_head import project_memory
-from jaxbart.functional.norm import NormParams, layer_norm
 from jaxbart.functional.ops import PLAIN, Ops
-from jaxbart.functional.positions import learned_positions, sinusoidal_positions
+from jaxbart.functional.params import Params
+from jaxbart.functional.stack import run_stack
 
 
-class StackParams(TypedDict):
-    positions: NotRequired[Float[Array, "position model"]]
-    embedding_norm: NormParams
-    layers: list[BlockParams]
+class Tokens(NamedTuple):
+    """Rows of tokens. A row may hold several examples, which never attend to one another."""
 
+    ids: Int[Array, "*batch length"]
+    positions: Int[Array, "*#batch length"]  # Within the example.
+    examples: Int[Array, "*batch length"]  # Numbered from 1 in each row; 0 at padding.
+    types: Int[Array, "*batch length"] | None = None  # 1 in the second text of BERT's pair.
 
-class Params(TypedDict):
-    embedding: LinearParams  # Its weight embeds both sides' tokens and, with its bias, scores them.
-    encoder: StackParams
-    decoder: StackParams
+    @staticmethod
+    def padded(
+        config: Config, ids: Array, mask: Array | None = None, types: Array | None = None
+    ) -> "Tokens":
+        """One example in each row. `mask` is false at padding."""
+        examples = jnp.ones(ids.shape, int) if mask is None else jnp.asarray(mask, bool).astype(int)
+        positions = jnp.arange(ids.shape[-1])
+        if config.positions_skip_padding or not config.has_encoder:
+            positions = jnp.maximum(examples.cumsum(-1) - 1, 0)
+        return Tokens(ids, positions, examples, types)
 
+    @property
+    def present(self) -> Bool[Array, "*batch length"]:
+        return self.examples > 0
 
-# Layers are unrolled, because a scan over stacked weights copies each of them at every step.
-# The inner jit has all layers share one trace.
-_block = jax.jit(block, static_argnames="spec")
-
-
-def block_spec(config: Config, heads: int) -> BlockSpec:
-    return BlockSpec(
-        heads=heads,
-        activation=config.activation_function,
-        dropout=config.dropout,
-        attention_dropout=config.attention_dropout,
-        activation_dropout=config.activation_dropout,
-    )
-
-
-def _embed_inputs(
-    params: Params,
-    stack: StackParams,
-    config: Config,
-    ids: Int[Array, "*batch length"],
-    positions: Int[Array, "*#batch length"],
-    dropout_key: Array | None,
-) -> Float[Array, "*batch length model"]:
-    x = embed(params["embedding"]["weight"], ids)
-    if config.scale_embedding:
-        x *= math.sqrt(config.d_model)
-    if config.position_embedding_type == "learned":
-        x += learned_positions(stack["positions"], positions)
-    else:
-        x += sinusoidal_positions(positions, config.d_model)
-    return dropout(layer_norm(stack["embedding_norm"], x), config.dropout, dropout_key)
+    def sees(self, keys: "Tokens") -> Bool[Array, "*batch query key"]:
+        return (self.examples[..., None] == keys.examples[..., None, :]) & self.present[..., None]
 
 
 def _for_every_query(mask: Array | None) -> Bool[Array, "*batch 1 key"] | None:
@@ -77,27 +58,34 @@ def encode(
     ids: Int[Array, "*batch source"],
     mask: Bool[Array, "*batch source"] | None = None,
     *,
+    type_ids: Int[Array, "*batch source"] | None = None,
     dropout_key: Array | None = None,
     ops: Ops = PLAIN,
 ) -> Float[Array, "*batch source model"]:
     """The bidirectional encoder. `mask` is false at padding."""
-    stack, spec = params["encoder"], block_spec(config, config.encoder_attention_heads)
-    first_key, *keys = split_key(dropout_key, 1 + len(stack["layers"]))
-    x = _embed_inputs(params, stack, config, ids, jnp.arange(ids.shape[-1]), first_key)
-    mask = _for_every_query(mask)
-    for layer, key in zip(stack["layers"], keys, strict=True):
-        x, _ = _block(layer, x, spec, mask=mask, dropout_key=key, ops=ops)
-    return x
+    if not config.has_encoder:
+        raise JaxbartError("This model has no encoder; call its module for logits.")
+    return run_stack(
+        params,
+        config,
+        "encoder",
+        ids,
+        positions=Tokens.padded(config, ids, mask).positions,
+        mask=_for_every_query(mask),
+        types=type_ids,
+        dropout_key=dropout_key,
+        ops=ops,
+    )[0]
 
 
 @jax.named_scope("memory")
 def project_memories(
-    params: Params, config: Config, encoded: Float[Array, "*batch source model"]
+    params: Params, config: Config, encoded: Float[Array, "*batch source model"], ops: Ops = PLAIN
 ) -> list[KeyValues]:
     """What each decoder layer reads of an encoded source."""
     heads = config.decoder_attention_heads
     return [
-        project_memory(layer["cross_attention"], encoded, heads=heads)
+        project_memory(layer["cross_attention"], encoded, heads=heads, ops=ops)
         for layer in params["decoder"]["layers"]
     ]
 
@@ -112,31 +100,70 @@ def decode(
     *,
     positions: Int[Array, "*#batch query"],
     mask: Bool[Array, "*#batch query key"],
-    caches: Sequence[KeyValues] | None = None,
+    caches: Sequence[KeyValues] = (),
     offset: Int[Array, "#batch"] | None = None,
     dropout_key: Array | None = None,
     ops: Ops = PLAIN,
 ) -> tuple[Float[Array, "*batch query model"], list[KeyValues]]:
     """The decoder, on a whole target or on rows appended to `caches` at `offset`."""
-    stack, spec = params["decoder"], block_spec(config, config.decoder_attention_heads)
-    first_key, *keys = split_key(dropout_key, 1 + len(stack["layers"]))
-    x = _embed_inputs(params, stack, config, ids, positions, first_key)
-    memory_mask, updated = _for_every_query(source_mask), []
-    for index, layer in enumerate(stack["layers"]):
-        x, cache = _block(
-            layer,
-            x,
-            spec,
-            mask=mask,
-            memory=memories[index],
-            memory_mask=memory_mask,
-            cache=None if caches is None else caches[index],
-            offset=offset,
-            dropout_key=keys[index],
-            ops=ops,
-        )
-        updated.append(cache)
-    return x, updated
+    return run_stack(
+        params,
+        config,
+        "decoder",
+        ids,
+        positions=positions,
+        mask=mask,
+        memories=memories,
+        memory_mask=_for_every_query(source_mask),
+        caches=caches,
+        offset=offset,
+        dropout_key=dropout_key,
+        ops=ops,
+    )
+
+
+def final_states(
+    params: Params,
+    config: Config,
+    source: Tokens | None,
+    target: Tokens | None,
+    *,
+    dropout_key: Array | None = None,
+    ops: Ops = PLAIN,
+) -> Float[Array, "*batch length model"]:
+    """The decoder's output for a `target`, and without one the encoder's for the `source`."""
+    encoder_key, decoder_key = split_key(dropout_key, 2)
+    memories: list[KeyValues] = []
+    if source is not None:
+        with jax.named_scope("encoder"):
+            hidden, _ = run_stack(
+                params,
+                config,
+                "encoder",
+                source.ids,
+                positions=source.positions,
+                mask=source.sees(source),
+                types=source.types,
+                dropout_key=encoder_key,
+                ops=ops.only(source.present),
+            )
+    if target is not None:
+        if source is not None:
+            memories = project_memories(params, config, hidden, ops.only(source.present))
+        with jax.named_scope("decoder"):
+            hidden, _ = run_stack(
+                params,
+                config,
+                "decoder",
+                target.ids,
+                positions=target.positions,
+                mask=target.sees(target) & causal_mask(target.ids.shape[-1]),
+                memories=memories,
+                memory_mask=None if source is None else target.sees(source),
+                dropout_key=decoder_key,
+                ops=ops.only(target.present),
+            )
+    return hidden
 
 
 def forward(
@@ -148,20 +175,17 @@ def forward(
     source_mask: Bool[Array, "*batch source"] | None = None,
     dropout_key: Array | None = None,
 ) -> Float[Array, "*batch target vocab"]:
-    """Logits for the token after each of `target_ids`, which begin with the start token."""
+    """An encoder-decoder's logits for the token after each of `target_ids`.
+
+    These begin with the start token.
+    """
+    if len(config.sides) < 2 or config.head != "language":
+        raise JaxbartError("forward needs an encoder-decoder that generates; call the module.")
     check_ids(source_ids, config, "source_ids")
     check_ids(target_ids, config, "target_ids")
-    encoder_key, decoder_key = split_key(dropout_key, 2)
-    encoded = encode(params, config, source_ids, source_mask, dropout_key=encoder_key)
-    length = target_ids.shape[-1]
-    hidden, _ = decode(
-        params,
-        config,
-        target_ids,
-        project_memories(params, config, encoded),
-        source_mask,
-        positions=jnp.arange(length),
-        mask=causal_mask(length),
-        dropout_key=decoder_key,
+    source, target = (
+        Tokens.padded(config, source_ids, source_mask),
+        Tokens.padded(config, target_ids),
     )
-    return PLAIN.linear(params["embedding"], hidden)
+    hidden = final_states(params, config, source, target, dropout_key=dropout_key)
+    return token_logits(params, config, hidden)

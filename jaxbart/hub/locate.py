@@ -9,13 +9,13 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils.tqdm import tqdm
 
 from jaxbart.errors import JaxbartError
+from jaxbart.hub.tensors import FLAX_FILE, has_safetensors
+from jaxbart.text.tokenizer_files import TOKENIZER_FILES
 
 _FILES = [
     "config.json",
     "generation_config.json",
-    "tokenizer.json",
-    "vocab.json",
-    "merges.txt",
+    *TOKENIZER_FILES,
     "model.safetensors",
     "model.safetensors.index.json",
     "model-*.safetensors",
@@ -29,7 +29,7 @@ class _LateProgress(tqdm):
         super().__init__(*arguments, **settings | {"delay": 2})
 
 
-def locate(model: str | os.PathLike[str], revision: str | None) -> Path:
+def locate(model: str | os.PathLike[str], revision: str | None, *, weights: bool = True) -> Path:
     """The folder itself, or the Hub's cached copy, downloaded if need be."""
     path, name = Path(model).expanduser(), os.fspath(model)
     if name and path.is_dir():
@@ -41,16 +41,23 @@ def locate(model: str | os.PathLike[str], revision: str | None) -> Path:
     if not isinstance(model, str) or name.startswith((".", "/", "~")):
         raise JaxbartError(f"There is no model folder {name}; check the path.")
     try:
-        return Path(
-            huggingface_hub.snapshot_download(
-                name, revision=revision, allow_patterns=_FILES, tqdm_class=_LateProgress
-            )
-        )
+        if not weights:
+            return _download(name, revision, ["config.json"])
+        folder = _download(name, revision, _FILES)
+        return folder if has_safetensors(folder) else _download(name, revision, [FLAX_FILE])
     except hub_errors.IncompleteSnapshotError as error:
         # Other libraries cache fewer files. Loading says so if one that matters is missing.
         return Path(error.snapshot_path)
     except Exception as error:  # Its HTTP client's own errors come through as well.
         raise JaxbartError(_explain(error, name, revision)) from None
+
+
+def _download(name: str, revision: str | None, files: list[str]) -> Path:
+    return Path(
+        huggingface_hub.snapshot_download(
+            name, revision=revision, allow_patterns=files, tqdm_class=_LateProgress
+        )
+    )
 
 
 def _explain(error: Exception, name: str, revision: str | None) -> str:

@@ -1,44 +1,46 @@
-"""Read a checkpoint's architecture and its default decoding options."""
+"""A checkpoint's architecture and its default decoding options, read and written."""
 
-import json
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from jaxbart.config import Config
 from jaxbart.decoding.defaults import SUPPORTED, UNSUPPORTED
 from jaxbart.errors import JaxbartError, require
+from jaxbart.hub.families import family_named
+from jaxbart.hub.family import NATIVE, Family
+from jaxbart.storage import VERSION_KEY, check_version, read_json_object, write_json
 
-_ARCHITECTURES = ["BartForConditionalGeneration", "BartModel"]
-_BART_TOKEN_IDS = {"decoder_start_token_id": 2, "eos_token_id": 2, "pad_token_id": 1}
+FORMAT_VERSION = 1
+_TOKEN_IDS = ("decoder_start_token_id", "eos_token_id", "pad_token_id")
 
 
 @dataclass(frozen=True)
 class Settings:
     config: Config
-    options: dict[str, Any]
-    options_by_task: dict[str, dict[str, Any]]
+    family: Family = NATIVE
+    options: dict[str, Any] = field(default_factory=dict)
+    # Decoding options, and for T5 the `prefix` that it expects before a source.
+    options_by_task: dict[str, dict[str, Any]] = field(default_factory=dict)
+    is_multi_label: bool = False  # Whether a classifier's labels are scored each on its own.
 
-
-def read_json_object(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        raise JaxbartError(
-            f"{path.parent} has no {path.name}; give a folder that `save_pretrained` wrote."
-        ) from None
-    except (OSError, ValueError, RecursionError) as error:
-        raise JaxbartError(f"{path} is damaged ({error}); download or save it again.") from None
-    if not isinstance(content, dict):
-        raise JaxbartError(f"{path} must hold a JSON object; download or save it again.")
-    return content
+    @property
+    def start_token(self) -> int:
+        if (token := self.options.get("decoder_start_token_id")) is None:
+            raise JaxbartError(
+                "The model names no start token; set decoder_start_token_id in its "
+                "generation_config.json."
+            )
+        return token
 
 
 def read_settings(folder: Path) -> Settings:
     path, generation_path = folder / "config.json", folder / "generation_config.json"
     stored = read_json_object(path)
+    check_version(stored, FORMAT_VERSION, path)
     try:
-        config = _config(stored)
+        family = family_named(stored.get("model_type"))
+        config = family.read_config(stored)
         tasks = stored.get("task_specific_params") or {}
         are_objects = isinstance(tasks, dict) and all(isinstance(x, dict) for x in tasks.values())
         require(are_objects, "task_specific_params", tasks, "an object of objects")
@@ -47,21 +49,25 @@ def read_settings(folder: Path) -> Settings:
     if generation_path.exists():
         options = _options(read_json_object(generation_path))
     else:
-        options = _BART_TOKEN_IDS | {"forced_eos_token_id": 2} | _options(stored)
-    return Settings(config, options, {task: _options(given) for task, given in tasks.items()})
+        options = {**family.token_ids, **_options(stored)}
+    by_task = {
+        task: _options(given) | ({"prefix": given["prefix"]} if given.get("prefix") else {})
+        for task, given in tasks.items()
+    }
+    is_multi_label = stored.get("problem_type") == "multi_label_classification"
+    return Settings(config, family, options, by_task, is_multi_label)
 
 
-def _config(stored: dict[str, Any]) -> Config:
-    kind, names = stored.get("model_type"), stored.get("architectures") or _ARCHITECTURES
-    if kind != "bart" or not (isinstance(names, list) and names[0] in _ARCHITECTURES):
-        raise JaxbartError(
-            f"this is a {kind!r} model ({stored.get('architectures')}). jaxbart loads "
-            f"{' and '.join(_ARCHITECTURES)}, such as facebook/bart-large-cnn."
-        )
-    tied = stored.get("tie_word_embeddings", True)
-    require(tied is True, "tie_word_embeddings", tied, "true, since jaxbart keeps one embedding")
-    names = {field.name for field in fields(Config)} - {"position_embedding_type"}
-    return Config(**{name: stored[name] for name in names & stored.keys()})
+def write_settings(folder: Path, settings: Settings) -> None:
+    stored = {VERSION_KEY: FORMAT_VERSION} | settings.family.write_config(settings.config)
+    stored |= {name: settings.options[name] for name in _TOKEN_IDS if name in settings.options}
+    if settings.options_by_task:
+        stored["task_specific_params"] = settings.options_by_task
+    if settings.is_multi_label:
+        stored["problem_type"] = "multi_label_classification"
+    write_json(folder / "config.json", stored)
+    if settings.config.head == "language":
+        write_json(folder / "generation_config.json", dict(sorted(settings.options.items())))
 
 
 def _options(stored: dict[str, Any]) -> dict[str, Any]:

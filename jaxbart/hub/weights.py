@@ -1,6 +1,7 @@
 """Load parameters strictly, converting one tensor at a time to the precision asked for."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -14,8 +15,9 @@ import numpy as np
 from jaxbart.config import Config, Precision
 from jaxbart.errors import JaxbartError
 from jaxbart.functional.linear import Int8Matrix, quantize
-from jaxbart.functional.transformer import Params
-from jaxbart.hub.bart import IGNORED, PREFIX, Stored, bart_layout
+from jaxbart.functional.params import Params
+from jaxbart.host import require_memory
+from jaxbart.hub.family import NATIVE, Family, Stored
 from jaxbart.hub.tensors import Tensors
 
 _ALIGNMENT = 64
@@ -26,13 +28,16 @@ class _NotFloat16Error(Exception):
     """Storing a weight as float16 would change it."""
 
 
-def load_params(folder: Path, config: Config, precision: Precision, *, compact: bool) -> Params:
+def load_params(
+    folder: Path, family: Family, config: Config, precision: Precision, *, compact: bool
+) -> Params:
     """With `compact`, float32 weights are stored as float16 if that changes no bit of any.
 
     That holds for models trained in float16, as BART was, and halves what a step reads.
     """
-    tensors, layout = Tensors(folder, PREFIX), bart_layout(config)
-    _check_contents(tensors, jax.tree.leaves(layout))
+    tensors = Tensors(folder, family.prefix, rename=family is not NATIVE)
+    layout = family.layout(config)
+    _check_contents(tensors, jax.tree.leaves(layout), family.ignored)
     read = partial(_read_parts, tensors)
     if compact and precision == "float32":
         with suppress(_NotFloat16Error):
@@ -50,14 +55,13 @@ def build_params(
     """
     leaves, structure = jax.tree.flatten(layout)
     dtypes = [np.dtype(weight_type if stored.is_weight else "float32") for stored in leaves]
-    sizes = [
-        math.prod(x.joined_shape) * dtype.itemsize for x, dtype in zip(leaves, dtypes, strict=True)
-    ]
+    sizes = [math.prod(x.shape) * dtype.itemsize for x, dtype in zip(leaves, dtypes, strict=True)]
+    require_memory(sum(sizes), None, "The model", "use a narrower precision or a smaller model")
     memory = np.empty(sum(sizes) + _ALIGNMENT * len(sizes), np.uint8)
     arrays = []
     for stored, dtype, size in zip(leaves, dtypes, sizes, strict=True):
         piece, memory = np.split(memory[-memory.ctypes.data % _ALIGNMENT :], [size])
-        arrays.append(_fill(piece.view(dtype).reshape(stored.joined_shape), read(stored)))
+        arrays.append(_fill(piece.view(dtype).reshape(stored.shape), read(stored)))
     return cast(Params, jax.device_put(jax.tree.unflatten(structure, arrays)))
 
 
@@ -98,10 +102,10 @@ def _read_parts(tensors: Tensors, stored: Stored) -> Iterator[np.ndarray]:
         yield first
     else:
         for name in names:
-            yield tensors.read(name).reshape(stored.shape)[stored.skipped_rows :]
+            yield stored.from_file(tensors.read(name))
 
 
-def _check_contents(tensors: Tensors, layout: list[Stored]) -> None:
+def _check_contents(tensors: Tensors, layout: list[Stored], ignored: str) -> None:
     """Refuse a missing, misshapen or unused tensor before any is read."""
 
     def refuse(fault: str) -> JaxbartError:
@@ -116,12 +120,13 @@ def _check_contents(tensors: Tensors, layout: list[Stored]) -> None:
         if not (stored.zero_if_absent or (stored.is_tied and found)):
             missing += [name for name in stored.names if name not in found]
         for name in sorted(found):
-            if tensors.shape(name) not in (stored.shape, (1, *stored.shape)):
-                raise refuse(f"{name} has shape {tensors.shape(name)}, not {stored.shape}")
+            if tensors.shape(name) not in (stored.file_shape, (1, *stored.file_shape)):
+                raise refuse(f"{name} has shape {tensors.shape(name)}, not {stored.file_shape}")
     if missing:
         raise refuse(f"it lacks {_some(missing)}")
-    if unused := present - IGNORED - {name for stored in layout for name in stored.names}:
-        raise refuse(f"the model has no place for {_some(sorted(unused))}")
+    unused = present - {name for stored in layout for name in stored.names}
+    if unexpected := sorted(name for name in unused if not re.fullmatch(ignored, name)):
+        raise refuse(f"the model has no place for {_some(unexpected)}")
 
 
 def _some(names: list[str]) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +33,7 @@ class XlaCpuOps(Ops):
         # The barriers keep it from undoing the transposes.
         columns = lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T.astype(weight.dtype))
         product: Array = lax.optimization_barrier(contract("oi,ir->or", weight, columns))
-        return product.T.reshape(*x.shape[:-1], -1) + params["bias"]
+        return product.T.reshape(*x.shape[:-1], -1) + params.get("bias", 0)
 
 
 @jax.tree_util.register_dataclass
@@ -44,13 +45,21 @@ class NativeOps(XlaCpuOps):
     # Where XLA has wider vectors than the kernels, it keeps the products that arithmetic limits.
     only_few_rows: bool = field(default=False, metadata={"static": True})
 
+    @property
+    def skips_padding(self) -> bool:
+        return True
+
+    @property
+    def skips_long_padding(self) -> bool:
+        return not self.only_few_rows
+
     def only(self, live: Bool[Array, "*rows"]) -> "NativeOps":
         return replace(self, live=live)
 
     def linear(self, params: LinearParams, x: Array) -> Array:
-        weight, bias = params["weight"], params["bias"]
+        weight = params["weight"]
         values, scale = weight if isinstance(weight, Int8Matrix) else (weight, jnp.zeros(0))
-        rows = x.shape[:-1]
+        rows, bias = x.shape[:-1], params.get("bias", jnp.zeros(len(values)))
         too_many = self.only_few_rows and math.prod(rows) > _FEW_ROWS // 2
         if too_many or x.shape[-1] % 16 or values.dtype.name not in _WEIGHT_TYPES:
             return super().linear(params, x)
@@ -63,10 +72,12 @@ class NativeOps(XlaCpuOps):
         floats = [array.astype(jnp.float32) for array in (x, scale, bias)]
         return jax.ffi.ffi_call("jaxbart_linear", result)(floats[0], values, *floats[1:], live)
 
-    def attention(self, query: Array, key: Array, value: Array, mask: Array | None) -> Array:
+    def attention(
+        self, query: Array, key: Array, value: Array, mask: Array | None, **extras: Any
+    ) -> Array:
         batch, _, queries, width = query.shape
-        if width % _LANES or width > _WIDEST_HEAD:
-            return super().attention(query, key, value, mask)
+        if extras or width % _LANES or width > _WIDEST_HEAD:
+            return super().attention(query, key, value, mask, **extras)
         keys = key.shape[-2]
         visible = jnp.broadcast_to(True if mask is None else mask, (batch, 1, queries, keys))[:, 0]
         if self.live is not None:

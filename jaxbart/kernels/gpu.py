@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -20,11 +20,14 @@ class FusedAttentionOps(Ops):
 
     implementation: Literal["cudnn", "xla"] = field(default="cudnn", metadata={"static": True})
 
-    def attention(self, query: Array, key: Array, value: Array, mask: Array | None) -> Array:
+    def attention(
+        self, query: Array, key: Array, value: Array, mask: Array | None, **extras: Any
+    ) -> Array:
         batch, _, queries, _ = query.shape
         # Only a padded source attending to itself: a decoding step's few scores gain nothing.
-        if queries % _TILE or query.shape != key.shape or mask is None or mask.shape[-2] != 1:
-            return super().attention(query, key, value, mask)
+        unsuited = extras or queries % _TILE or query.shape != key.shape
+        if unsuited or mask is None or mask.shape[-2] != 1:
+            return super().attention(query, key, value, mask, **extras)
         query, key, value = (x.swapaxes(1, 2).astype(jnp.bfloat16) for x in (query, key, value))
         mask = jnp.broadcast_to(mask, (batch, 1, queries, queries))
         fused = jax.nn.dot_product_attention(

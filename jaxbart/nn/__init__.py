@@ -1,6 +1,26 @@
 """Thin Flax NNX modules over `jaxbart.functional`."""
 
-from jaxbart.nn.bart import Bart
-from jaxbart.nn.layers import Block, CrossAttention, FeedForward, LayerNorm, Linear, SelfAttention
+from jaxbart.nn.layers import (
+    Block,
+    CrossAttention,
+    FeedForward,
+    LayerNorm,
+    Linear,
+    RmsNorm,
+    SelfAttention,
+)
+from jaxbart.nn.models import Bart, DecoderOnly, EncoderDecoder, EncoderOnly
 
-__all__ = ["Bart", "Block", "CrossAttention", "FeedForward", "LayerNorm", "Linear", "SelfAttention"]
+__all__ = [
+    "Bart",
+    "Block",
+    "CrossAttention",
+    "DecoderOnly",
+    "EncoderDecoder",
+    "EncoderOnly",
+    "FeedForward",
+    "LayerNorm",
+    "Linear",
+    "RmsNorm",
+    "SelfAttention",
+]

@@ -1,5 +1,8 @@
 """Flax modules that hold the parameters of one function each."""
 
+from functools import partial
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -18,28 +21,55 @@ def normal_param(shape: tuple[int, ...], std: float, rngs: nnx.Rngs) -> nnx.Para
 class Linear(Module):
     """x Wᵀ + b, with the weight stored `[out, in]`."""
 
-    def __init__(self, inputs: int, outputs: int, *, std: float = 0.02, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, inputs: int, outputs: int, *, use_bias: bool = True, std: float = 0.02, rngs: nnx.Rngs
+    ) -> None:
         self.weight = normal_param((outputs, inputs), std, rngs)
-        self.bias = nnx.Param(jnp.zeros(outputs, jnp.float32))
+        if use_bias:
+            self.bias = nnx.Param(jnp.zeros(outputs, jnp.float32))
 
     def __call__(self, x: Float[Array, "*rows in"]) -> Float[Array, "*rows out"]:
         return functional.linear(self.params, x)
 
 
 class LayerNorm(Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, *, epsilon: float = 1e-5) -> None:
+        self.epsilon = epsilon
         self.scale = nnx.Param(jnp.ones(width, jnp.float32))
         self.bias = nnx.Param(jnp.zeros(width, jnp.float32))
 
     def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
-        return functional.layer_norm(self.params, x)
+        return functional.layer_norm(self.params, x, epsilon=self.epsilon)
+
+
+class RmsNorm(Module):
+    def __init__(self, width: int, *, epsilon: float = 1e-6) -> None:
+        self.epsilon = epsilon
+        self.scale = nnx.Param(jnp.ones(width, jnp.float32))
+
+    def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
+        return functional.rms_norm(self.params, x, epsilon=self.epsilon)
+
+
+def norm_for(spec: BlockSpec, width: int) -> LayerNorm | RmsNorm:
+    return (RmsNorm if spec.norm_type == "rms" else LayerNorm)(width, epsilon=spec.norm_epsilon)
 
 
 class SelfAttention(Module):
-    def __init__(self, width: int, heads: int, *, std: float = 0.02, rngs: nnx.Rngs) -> None:
-        self.heads = heads
-        self.query_key_value = Linear(width, 3 * width, std=std, rngs=rngs)
-        self.output = Linear(width, width, std=std, rngs=rngs)
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        *,
+        head_width: int = 0,
+        use_bias: bool = True,
+        std: float = 0.02,
+        rngs: nnx.Rngs,
+    ) -> None:
+        linear = partial(Linear, use_bias=use_bias, std=std, rngs=rngs)
+        self.heads, inner = heads, heads * head_width or width
+        self.query_key_value = linear(width, 3 * inner)
+        self.output = linear(inner, width)
 
     def __call__(
         self,
@@ -52,11 +82,21 @@ class SelfAttention(Module):
 
 
 class CrossAttention(Module):
-    def __init__(self, width: int, heads: int, *, std: float = 0.02, rngs: nnx.Rngs) -> None:
-        self.heads = heads
-        self.query = Linear(width, width, std=std, rngs=rngs)
-        self.key_value = Linear(width, 2 * width, std=std, rngs=rngs)
-        self.output = Linear(width, width, std=std, rngs=rngs)
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        *,
+        head_width: int = 0,
+        use_bias: bool = True,
+        std: float = 0.02,
+        rngs: nnx.Rngs,
+    ) -> None:
+        linear = partial(Linear, use_bias=use_bias, std=std, rngs=rngs)
+        self.heads, inner = heads, heads * head_width or width
+        self.query = linear(width, inner)
+        self.key_value = linear(width, 2 * inner)
+        self.output = linear(inner, width)
 
     def memory(self, source: Float[Array, "*batch key model"]) -> functional.KeyValues:
         return functional.project_memory(self.params, source, heads=self.heads)
@@ -78,12 +118,17 @@ class FeedForward(Module):
         hidden: int,
         *,
         activation: Activation = "gelu",
+        gated: bool = False,
+        use_bias: bool = True,
         std: float = 0.02,
         rngs: nnx.Rngs,
     ) -> None:
         self.activation = activation
-        self.expand = Linear(width, hidden, std=std, rngs=rngs)
-        self.contract = Linear(hidden, width, std=std, rngs=rngs)
+        linear = partial(Linear, use_bias=use_bias, std=std, rngs=rngs)
+        if gated:
+            self.gate = linear(width, hidden)
+        self.expand = linear(width, hidden)
+        self.contract = linear(hidden, width)
 
     def __call__(self, x: Float[Array, "*rows model"]) -> Float[Array, "*rows model"]:
         return functional.feed_forward(self.params, x, activation=self.activation)
@@ -99,19 +144,25 @@ class Block(Module):
         spec: BlockSpec,
         *,
         reads_source: bool = False,
+        head_width: int = 0,
+        gated: bool = False,
+        use_bias: bool = True,
         std: float = 0.02,
         rngs: nnx.Rngs,
     ) -> None:
         self.spec = spec
-        self.self_attention = SelfAttention(width, spec.heads, std=std, rngs=rngs)
-        self.self_attention_norm = LayerNorm(width)
+        linears: dict[str, Any] = {"use_bias": use_bias, "std": std, "rngs": rngs}
+        self.self_attention = SelfAttention(width, spec.heads, head_width=head_width, **linears)
+        self.self_attention_norm = norm_for(spec, width)
         if reads_source:
-            self.cross_attention = CrossAttention(width, spec.heads, std=std, rngs=rngs)
-            self.cross_attention_norm = LayerNorm(width)
+            self.cross_attention = CrossAttention(
+                width, spec.heads, head_width=head_width, **linears
+            )
+            self.cross_attention_norm = norm_for(spec, width)
         self.feed_forward = FeedForward(
-            width, hidden, activation=spec.activation, std=std, rngs=rngs
+            width, hidden, activation=spec.activation, gated=gated, **linears
         )
-        self.feed_forward_norm = LayerNorm(width)
+        self.feed_forward_norm = norm_for(spec, width)
 
     def __call__(
         self,

@@ -1,22 +1,18 @@
 """A batch on one device, whose seats are refilled as their inputs finish."""
 
 import operator
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
 import numpy as np
 
-from jaxbart.config import Config
 from jaxbart.decoding.plan import Plan
 from jaxbart.decoding.processors import NO_TOKEN
 from jaxbart.decoding.sequences import PASSES_PER_CHECK, Sequences
-from jaxbart.errors import JaxbartError
-from jaxbart.functional.ops import Ops
-from jaxbart.functional.transformer import Params
-from jaxbart.kernels.cpu import NativeOps
+from jaxbart.host import require_memory
 from jaxbart.tasks import programs
+from jaxbart.tasks.runtime import Replica
 from jaxbart.tasks.step import cache_dtype
 from jaxbart.text.buckets import power_of_two_bucket, source_bucket
 
@@ -25,29 +21,20 @@ _MOST_ROOMY_SEATS = 16
 
 
 @dataclass(frozen=True)
-class Replica:
-    """A model on one device."""
-
-    params: Params
-    config: Config
-    ops: Ops
-    device: jax.Device
-
-
-@dataclass(frozen=True)
 class Job:
-    index: int
+    index: int  # Its place among the results.
+    number: int  # With the seed, this decides its random draws.
     ids: Sequence[int]
 
 
 class Batch:
     def __init__(self, replica: Replica, plan: Plan, seats: int, seed: int) -> None:
         self._replica, self._seed = replica, np.uint32(seed)
-        self._host_plan, self._plan = plan, jax.device_put(plan, replica.device)
+        self._plan = jax.device_put(plan, replica.device)
         self._jobs: list[Job | None] = [None] * seats
         self._window = replica.config.max_position_embeddings
         # The kernels never read padding, so one program with room for any source serves all.
-        roomy = isinstance(replica.ops, NativeOps) and seats <= _MOST_ROOMY_SEATS
+        roomy = replica.ops.skips_padding and seats <= _MOST_ROOMY_SEATS
         self._least_capacity = self._window if roomy else _SMALLEST_SOURCE_CAPACITY
         capacity = self._source_capacity()
         with jax.default_device(replica.device):
@@ -69,27 +56,20 @@ class Batch:
         return any(self._jobs)
 
     def admit(self, job: Job) -> None:
-        """Encode a source, alone so that no neighbour pads it, and start its search."""
+        """Take in a source or a prompt, alone so that no neighbour pads it, and start its search."""
         seat = np.int32(self._jobs.index(None))
         self._jobs[seat] = job
         params, config, ops = self._replica.params, self._replica.config, self._replica.ops
         source = np.full((1, self._window), NO_TOKEN, np.int32)
         source[0, : len(job.ids)] = job.ids
-        skips_rows = isinstance(ops, NativeOps) and not ops.only_few_rows
-        padded = source[:, : source_bucket(len(job.ids), self._window, padding_is_cheap=skips_rows)]
-        encoded = programs.encode_source(params, ops, padded, config=config)
-
-        _, memories, mask = self._state.cache
-        if (capacity := self._source_capacity()) != mask.shape[1]:
-            memories, mask = programs.resize_sources(memories, mask, capacity=capacity)
-        memories = [
-            programs.store_source(layer["cross_attention"], ops, memory, seat, padded, encoded)
-            for layer, memory in zip(params["decoder"]["layers"], memories, strict=True)
-        ]
-        cache = self._state.cache._replace(memories=memories, source_mask=mask)
-        state, index = self._state._replace(cache=cache), np.int32(job.index)
+        if config.has_encoder:
+            bucket = source_bucket(
+                len(job.ids), self._window, padding_is_cheap=ops.skips_long_padding
+            )
+            self._store(source[:, :bucket], seat)
+        number = np.int32(job.number)
         self._state = programs.restart(
-            params, ops, self._plan, state, seat, source, self._seed, index, config=config
+            params, ops, self._plan, self._state, seat, source, self._seed, number, config=config
         )
 
     def advance(self, pause_at: int | None = None) -> dict[int, Sequences]:
@@ -101,7 +81,7 @@ class Batch:
             replica.ops,
             self._plan,
             self._state,
-            np.int32(pause_at or self._host_plan.max_length),
+            np.int32(pause_at or np.iinfo(np.int32).max),
             config=replica.config,
             passes_per_check=1 if checks_are_cheap else PASSES_PER_CHECK,
         )
@@ -115,8 +95,22 @@ class Batch:
 
     def first_lane(self) -> list[int]:
         """What the first seat has generated so far."""
-        tokens = np.array(self._state.search.running.tokens)[0, 0, len(self._host_plan.prompt) :]
-        return [token for token in tokens.tolist() if token != NO_TOKEN]
+        search = self._state.search
+        tokens, start = jax.device_get((search.running.tokens, search.prompt_length))
+        return [token for token in tokens[0, 0, start[0] :].tolist() if token != NO_TOKEN]
+
+    def _store(self, source: np.ndarray, seat: np.int32) -> None:
+        params, config, ops = self._replica.params, self._replica.config, self._replica.ops
+        encoded = programs.encode_source(params, ops, source, config=config)
+        _, memories, mask = self._state.cache
+        if (capacity := self._source_capacity()) != mask.shape[1]:
+            memories, mask = programs.resize_sources(memories, mask, capacity=capacity)
+        memories = [
+            programs.store_source(layer["cross_attention"], ops, memory, seat, source, encoded)
+            for layer, memory in zip(params["decoder"]["layers"], memories, strict=True)
+        ]
+        cache = self._state.cache._replace(memories=memories, source_mask=mask)
+        self._state = self._state._replace(cache=cache)
 
     def _source_capacity(self) -> int:
         longest = max((len(job.ids) for job in self._jobs if job), default=1)
@@ -126,14 +120,11 @@ class Batch:
 def check_memory(replica: Replica, plan: Plan, seats: int, longest_source: int) -> None:
     """Refuse a batch whose caches and logits alone exceed the device's memory."""
     config = replica.config
-    per_token = 2 * config.decoder_layers * config.d_model * cache_dtype(replica.params).itemsize
+    shape = config.stack("decoder")
+    per_token = (
+        2 * shape.layers * shape.heads * shape.head_width * cache_dtype(replica.params).itemsize
+    )
     logits = plan.lanes * plan.depth * config.vocab_size * 4
     needed = seats * ((plan.slots + longest_source) * per_token + logits)
-    available = (replica.device.memory_stats() or {}).get("bytes_limit")
-    if available is None and hasattr(os, "sysconf"):
-        available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if available and needed > available:
-        raise JaxbartError(
-            f"This batch needs over {needed / 1e9:,.0f} GB, and the device has "
-            f"{available / 1e9:,.0f} GB; lower batch_size, num_beams or the maximum length."
-        )
+    remedy = "lower batch_size, num_beams or the maximum length"
+    require_memory(needed, replica.device, "This batch", remedy)

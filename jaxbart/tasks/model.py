@@ -1,220 +1,139 @@
-"""A loaded checkpoint: text in, text out."""
+"""A loaded checkpoint: text in; text, labels or numbers out. docs/api.md lists the settings."""
 
 import os
-import secrets
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, get_args
+from pathlib import Path
+from typing import Any
 
-import jax
+import numpy as np
+from jaxtyping import Float
 
 from jaxbart.config import Config, Precision
-from jaxbart.decoding import Options, Sequences
-from jaxbart.decoding.defaults import resolve_options
-from jaxbart.decoding.options import as_ids
-from jaxbart.errors import JaxbartError, require, require_choice, require_integer
-from jaxbart.functional.linear import widen
-from jaxbart.functional.transformer import Params
-from jaxbart.hub.locate import locate
-from jaxbart.hub.settings import Settings, read_settings
-from jaxbart.hub.weights import load_params
-from jaxbart.kernels import fastest_ops
-from jaxbart.kernels.cpu import NativeOps
-from jaxbart.tasks.batch import Job, Replica
-from jaxbart.tasks.results import Result, read_result
-from jaxbart.tasks.scheduler import decode_all, open_batch
-from jaxbart.tasks.sources import Long, Source, source_ids
+from jaxbart.decoding import Options
+from jaxbart.errors import JaxbartError, require_choice
+from jaxbart.functional.params import Params
+from jaxbart.hub.checkpoint import write_checkpoint
+from jaxbart.tasks.answer import Answer, Answerer
+from jaxbart.tasks.classify import Classification, Classifier
+from jaxbart.tasks.embed import Embedder
+from jaxbart.tasks.fill_mask import Filling, MaskFiller
+from jaxbart.tasks.generation import Generation, Streaming, options_for
+from jaxbart.tasks.results import Result
+from jaxbart.tasks.runtime import SUMMARIES, Runtime
+from jaxbart.tasks.score import Likelihood, Scorer
+from jaxbart.tasks.sources import CUT_OR_REFUSE, Long, Source, prompt_ids, source_parts
 from jaxbart.tasks.step import precision_of
-from jaxbart.text.tokenizer import Tokenizer, read_tokenizer
+from jaxbart.tasks.task import prepared, run_all
+from jaxbart.tasks.trace import Trace, trace
 
-if TYPE_CHECKING:
-    from jaxbart.nn import Bart
-
-LARGEST_BATCH = 4096
+Pair = tuple[str, str]
 
 
 def load(
     model: str | os.PathLike[str], *, precision: Precision = "float32", revision: str | None = None
 ) -> "Model":
-    """Load a BART checkpoint from the Hugging Face Hub, by name, or from a folder.
+    """Load a checkpoint from the Hugging Face Hub, by name, or from a folder.
 
     Args:
         model: such as "facebook/bart-large-cnn". The Hub's cache and offline mode apply.
-        precision: "float32" gives the tokens of `transformers`; "bfloat16" and "int8" are smaller
+        precision: "float32" gives the answers of `transformers`; "bfloat16" and "int8" are smaller
             and faster.
         revision: a branch, tag or commit on the Hub.
     """
-    require_choice("precision", precision, get_args(Precision))
-    folder = locate(model, revision)
-    settings, tokenizer = read_settings(folder), read_tokenizer(folder)
-    # Only the CPU kernels read float16 faster than float32.
-    compact = isinstance(fastest_ops(jax.default_backend(), settings.config, precision), NativeOps)
-    params = load_params(folder, settings.config, precision, compact=compact)
-    return Model(params, settings, tokenizer)
+    return Model(Runtime.load(model, precision, revision))
 
 
 class Model:
-    """Weights, tokenizer and default options. Get one from `jaxbart.load`."""
+    """Weights, tokenizer and default options. Get one from `jaxbart.load`.
 
-    def __init__(self, params: Params, settings: Settings, tokenizer: Tokenizer | None) -> None:
-        self._loaded = params
-        self._copies: dict[jax.Device, Params] = {}
-        self._module: Bart | None = None
-        self._settings = settings
-        self._optional_tokenizer = tokenizer
+    A task gives one result for each input, in order, and checks all inputs before any runs.
+    """
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
 
     @property
     def config(self) -> Config:
-        return self._settings.config
+        return self._runtime.config
 
     @property
     def params(self) -> Params:
-        """The weights, for `jaxbart.functional` and `jaxbart.generate_tokens`."""
-        return self._module.params if self._module else jax.tree.map(widen, self._loaded)
+        """The weights, for `jaxbart.functional`, `jaxbart.training` and `jaxbart.generate_tokens`."""
+        return self._runtime.params
 
     @property
-    def module(self) -> "Bart":
-        """The Flax module. Changes to its weights show in `generate`."""
-        if self._module is None:
-            from jaxbart.nn import Bart  # Decoding does without Flax, which is slow to import.
-
-            # The first use may be inside a caller's jit, whose tracers must not be kept.
-            with jax.core.eval_context():
-                self._loaded, self._copies = self.params, {}  # Compact copies would go stale.
-                self._module = Bart.from_params(self.config, self._loaded)
-        return self._module
+    def module(self) -> Any:
+        """The Flax module. Changes to its weights show in every task, and in `save`."""
+        return self._runtime.module
 
     def tokenize(self, text: Source, *, long: Long = "error", name: str = "The text") -> list[int]:
         """A source's ids, checked against the model. Messages call the source `name`."""
-        return source_ids(text, name, self._tokenizer, self.config, long)
+        require_choice("long", long, CUT_OR_REFUSE)
+        if self.config.has_encoder:
+            return source_parts(self._runtime, text, name, long)[0]
+        return prompt_ids(self._runtime, text, name, long, self._runtime.window)
 
     def options(self, *, task: str | None = None, **options: Any) -> Options:
         """The checkpoint's defaults, then its `task_specific_params[task]`, then `options`."""
-        by_task = self._settings.options_by_task
-        if task is not None:
-            require_choice("task", task, sorted({"summarization", *by_task}))
-        inherited = self._settings.options | by_task.get(task or "", {})
-        if isinstance(prefix := options.get("decoder_prefix"), str):
-            opening = as_ids((inherited | options).get("forced_bos_token_id"))
-            words = self._tokenizer.encode(prefix, add_special_tokens=False)
-            options["decoder_prefix"] = [*opening, *words] if words else []
-        resolved = resolve_options(inherited, options)
-        resolved.check_fits(self.config.vocab_size, self.config.max_position_embeddings)
-        return resolved
+        return options_for(self._runtime, task, options)
 
-    def generate(
-        self, texts: str | Iterable[Source], *, long: Long = "error", **options: Any
-    ) -> list[Result]:
-        """One result for each text or list of ids, in order. All are checked before any runs.
-
-        Takes the arguments of `iter_generate`.
-        """
-        return list(self.iter_generate(list(self._sources(texts, long)), **options))
-
-    def summarize(self, texts: str | Iterable[Source], **options: Any) -> list[Result]:
-        """`generate`, with the checkpoint's settings for summaries."""
-        return self.generate(texts, **{"task": "summarization", **options})
-
-    def iter_generate(
-        self,
-        texts: str | Iterable[Source],
-        *,
-        batch_size: int = 8,
-        long: Long = "error",
-        seed: int | None = None,
-        drafts: bool | None = None,
-        **options: Any,
-    ) -> Iterator[Result]:
-        """Results in input order as they become ready, in constant memory.
+    def generate(self, texts: str | Iterable[Source], **options: Any) -> list[Result]:
+        """Decode from each text or list of ids. A model without an encoder continues it.
 
         Args:
-            texts: texts or lists of token ids; read only a few batches ahead.
             batch_size: how many inputs each device decodes at once.
-            long: "error" refuses an input longer than the model's window; "truncate" keeps its
-                beginning and warns.
+            long: for an input longer than the model's window. "error" refuses it, "truncate" cuts
+                it and warns, and "chunk" reads it in parts and merges their results.
             seed: makes sampling repeatable.
             drafts: check tokens copied from the source several at a time. Affects only speed,
                 and by default is on where it helps.
-            options: a `task`, and the decoding options of docs/decoding.md.
+            options: also a `task`, and the decoding options of docs/decoding.md.
         """
-        require_integer("batch_size", batch_size, 1, LARGEST_BATCH)
-        resolved = self.options(**options)
-        found = decode_all(
-            self._replicas(jax.local_devices()),
-            resolved,
-            self._sources(texts, long),
-            batch_size=batch_size,
-            seed=_checked_seed(seed),
-            drafts=_checked_drafts(drafts),
-        )
-        return (self._result(sequences, resolved) for sequences in found)
+        return run_all(Generation(self._runtime, **options), texts)
 
-    def stream(
-        self,
-        text: Source,
-        *,
-        long: Long = "error",
-        seed: int | None = None,
-        drafts: bool | None = None,
-        **options: Any,
-    ) -> Iterator[str]:
+    def summarize(self, texts: str | Iterable[Source], **options: Any) -> list[Result]:
+        """`generate`, with the checkpoint's settings for summaries, and `long="chunk"`."""
+        return self.generate(texts, **{"task": SUMMARIES, "long": "chunk", **options})
+
+    def iter_generate(self, texts: str | Iterable[Source], **options: Any) -> Iterator[Result]:
+        """`generate`, giving results as they become ready and reading only a few batches ahead."""
+        generation = Generation(self._runtime, **options)
+        return generation.run(prepared(generation, texts))
+
+    def stream(self, text: Source, **options: Any) -> Iterator[str]:
         """Pieces of one greedy or sampled text as they are generated."""
-        for name in ("num_beams", "num_return_sequences"):
-            if options.get(name) not in (None, 1):
-                raise JaxbartError(f"Streaming follows one sequence; leave out {name}.")
-            options[name] = 1
-        resolved, job = self.options(**options), Job(0, self.tokenize(text, long=long))
-        [replica] = self._replicas(jax.local_devices()[:1])
-        batch = open_batch(
-            replica, resolved, [job], 1, _checked_seed(seed), _checked_drafts(drafts)
-        )
+        generation = Streaming(self._runtime, **options)
+        return generation.stream(generation.prepare(text, "The text"))
 
-        def pieces() -> Iterator[str]:
-            batch.admit(job)
-            tokens: list[int] = []
-            shown = 0
-            while not (finished := batch.advance(len(resolved.prompt) + len(tokens) + 1)):
-                tokens = batch.first_lane()
-                # A character's bytes can span tokens, so a broken one at the end may yet mend.
-                whole = self._tokenizer.decode(tokens).rstrip("\ufffd")
-                yield whole[shown:]
-                shown = len(whole)
-            yield self._result(finished[0], resolved).text[shown:]
+    def fill_mask(self, texts: str | Iterable[str], **settings: Any) -> list[Filling]:
+        """The `top_k` candidates for each `<mask>`: tokens from an encoder, and spans from BART."""
+        return run_all(MaskFiller(self._runtime, **settings), texts)
 
-        return filter(None, pieces())
+    def classify(self, texts: str | Iterable[str | Pair], **settings: Any) -> list[Classification]:
+        """Label each text or pair. With `labels`, an entailment model chooses among those."""
+        return run_all(Classifier(self._runtime, **settings), texts)
 
-    @property
-    def _tokenizer(self) -> Tokenizer:
-        if self._optional_tokenizer is None:
-            raise JaxbartError(
-                "The checkpoint has no tokenizer; put its tokenizer.json beside its config.json."
-            )
-        return self._optional_tokenizer
+    def answer(self, pairs: Iterable[Pair], **settings: Any) -> list[Answer]:
+        """For each (question, context), the span that answers it. A context may be of any length."""
+        return run_all(Answerer(self._runtime, **settings), pairs, "pairs")
 
-    def _sources(self, texts: str | Iterable[Source], long: Long) -> Iterator[list[int]]:
-        require(isinstance(texts, Iterable), "texts", texts, "a list of texts")
-        for index, text in enumerate([texts] if isinstance(texts, str) else texts):
-            yield self.tokenize(text, long=long, name=f"texts[{index}]")
+    def embed(self, texts: str | Iterable[str], **settings: Any) -> Float[np.ndarray, "text model"]:
+        """A vector for each text, by `pooling` its final hidden states."""
+        vectors = run_all(Embedder(self._runtime, **settings), texts)
+        return np.array(vectors, np.float32).reshape(-1, self.config.d_model)
 
-    def _replicas(self, devices: list[jax.Device]) -> list[Replica]:
-        params = self._module.params if self._module else self._loaded
-        ops = fastest_ops(devices[0].platform, self.config, precision_of(params))
-        copies = {} if self._module else self._copies  # A module's weights may have changed.
-        for device in set(devices) - copies.keys():
-            copies[device] = jax.device_put(params, device)
-        return [Replica(copies[device], self.config, ops, device) for device in devices]
+    def score(self, texts: str | Iterable[str | Pair], **settings: Any) -> list[Likelihood]:
+        """The log-likelihood of each text, or of the target in each (source, target)."""
+        return run_all(Scorer(self._runtime, **settings), texts)
 
-    def _result(self, sequences: Sequences, options: Options) -> Result:
-        forced_end = options.longest - len(options.prompt) if options.forced_eos_token_id else None
-        return read_result(sequences, self._tokenizer, forced_end)
+    def trace(
+        self, text: str, target: str | None = None, *, candidates: int = 5, **options: Any
+    ) -> Trace:
+        """Attention weights, hidden states and each step's best tokens. A missing target is generated."""
+        return trace(self._runtime, text, target, candidates, options)
 
-
-def _checked_seed(seed: int | None) -> int:
-    if seed is None:
-        return secrets.randbits(32)
-    require_integer("seed", seed, 0, 2**32 - 1)
-    return seed
-
-
-def _checked_drafts(drafts: bool | None) -> bool | None:
-    require(drafts is None or isinstance(drafts, bool), "drafts", drafts, "true, false or None")
-    return drafts
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write a new folder that `load` opens, as `transformers` does if it has the architecture."""
+        if precision_of(self.params) != "float32":
+            raise JaxbartError("Only float32 weights are saved; load the model in float32.")
+        write_checkpoint(Path(folder), self._runtime.checkpoint)

@@ -20,7 +20,8 @@ from jaxbart.decoding.sequences import Sequences, read_sequences
 from jaxbart.functional import KeyValues, project_memory
 from jaxbart.functional.multi_head import CrossAttentionParams
 from jaxbart.functional.ops import Ops
-from jaxbart.functional.transformer import Params, encode
+from jaxbart.functional.params import Params
+from jaxbart.functional.transformer import encode
 from jaxbart.tasks.step import Cache, empty_layers, step
 
 
@@ -41,11 +42,12 @@ def vacant(
 ) -> loop.State:
     cache = Cache(
         own=empty_layers(params, config, seats, plan.slots),
-        memories=empty_layers(params, config, seats, source_capacity),
+        memories=empty_layers(params, config, seats, source_capacity) if config.has_encoder else [],
         source_mask=jnp.zeros((seats, source_capacity), bool),
     )
     source = jnp.full((seats, config.max_position_embeddings), NO_TOKEN, jnp.int32)
-    state = loop.begin(plan, cache, source, jax.random.split(jax.random.key(0), seats))
+    keys = jax.random.split(jax.random.key(0), seats)
+    state = loop.begin(plan, cache, loop.shared_prompts(plan, seats), source, keys)
     return state._replace(search=state.search._replace(done=jnp.ones(seats, bool)))
 
 
@@ -97,20 +99,24 @@ def restart(
     *,
     config: Config,
 ) -> loop.State:
-    """Begin the search for input number `index`, whose source is already stored at `seat`."""
+    """Begin the search for input number `index`, whose source is already stored at `seat`.
+
+    Without an encoder, the source is the prompt.
+    """
+    prompts = loop.shared_prompts(plan, 1) if config.has_encoder else source[:, : len(plan.prompt)]
     prompt_slots = len(plan.prompt) - 1
     cache = Cache(
         own=empty_layers(params, config, 1, prompt_slots),
         memories=jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, seat, 1), state.cache.memories),
         source_mask=source[:, : state.cache.source_mask.shape[1]] != NO_TOKEN,
     )
-    cache = loop.prefill(partial(step, params, config, ops), plan, cache, 1, prompt_slots)
+    cache = loop.prefill(partial(step, params, config, ops), cache, prompts, prompt_slots)
     key = jax.random.fold_in(jax.random.key(seed), index)
 
     def without_memories(state: loop.State) -> Any:
         return state._replace(cache=state.cache._replace(memories=None))
 
-    fresh = loop.begin(plan, cache, source, key[None])
+    fresh = loop.begin(plan, cache, prompts, source, key[None])
     updated: loop.State = _put(without_memories(state), without_memories(fresh), seat)
     return updated._replace(cache=updated.cache._replace(memories=state.cache.memories))
 
@@ -134,4 +140,4 @@ def advance(
         return was_busy.any() & ~(was_busy & needs_host).any()
 
     state = loop.run(partial(step, params, config, ops), plan, state, proceed, passes_per_check)
-    return state, read_sequences(plan, state.search.finished)
+    return state, read_sequences(plan, state.search)

@@ -1,5 +1,6 @@
 """What `Model.generate` returns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -19,6 +20,7 @@ class Result:
             or temperature.
         finish_reason: "length" if the maximum length ended it, also by forcing an EOS.
         alternatives: the further results of `num_return_sequences`; beams come best first.
+        parts: for an input that was read in parts, the result of each.
     """
 
     text: str
@@ -26,6 +28,7 @@ class Result:
     log_probs: list[float]
     finish_reason: Literal["eos", "length"]
     alternatives: tuple["Result", ...] = ()
+    parts: tuple["Result", ...] = ()
 
     @property
     def score(self) -> float:
@@ -51,3 +54,16 @@ def read_result(sequences: Sequences, tokenizer: Tokenizer, forced_end: int | No
             "suppress_tokens, bad_words_ids, the n-gram limits or logits_processor."
         )
     return replace(results[0], alternatives=tuple(results[1:]))
+
+
+def join_results(parts: Sequence[Result]) -> Result:
+    """One after the other. The nth alternative is made of each part's nth."""
+    others = zip(*(part.alternatives for part in parts), strict=False)
+    return Result(
+        text=" ".join(filter(None, (part.text.strip() for part in parts))),
+        tokens=[token for part in parts for token in part.tokens],
+        log_probs=[log_prob for part in parts for log_prob in part.log_probs],
+        finish_reason="eos" if all(part.finish_reason == "eos" for part in parts) else "length",
+        alternatives=tuple(map(join_results, others)),
+        parts=tuple(parts),
+    )

@@ -2,14 +2,17 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxbart.config import Config, Precision
 from jaxbart.decoding import Rows
 from jaxbart.functional import Int8Matrix, KeyValues, empty_cache
+from jaxbart.functional.heads import token_logits
 from jaxbart.functional.ops import Ops
-from jaxbart.functional.transformer import Params, decode
+from jaxbart.functional.params import Params
+from jaxbart.functional.transformer import decode, project_memories
 
 
 class Cache(NamedTuple):
@@ -18,11 +21,14 @@ class Cache(NamedTuple):
     source_mask: Bool[Array, "batch source"]
 
 
-def precision_of(params: Params) -> Precision:
+def stored_type(params: Params) -> str:
     weight = params["embedding"]["weight"]
-    if isinstance(weight, Int8Matrix):
-        return "int8"
-    return "bfloat16" if weight.dtype == jnp.bfloat16 else "float32"
+    return "int8" if isinstance(weight, Int8Matrix) else weight.dtype.name
+
+
+def precision_of(params: Params) -> Precision:
+    stored = stored_type(params)
+    return "int8" if stored == "int8" else "bfloat16" if stored == "bfloat16" else "float32"
 
 
 def cache_dtype(params: Params) -> jnp.dtype:
@@ -31,11 +37,23 @@ def cache_dtype(params: Params) -> jnp.dtype:
 
 
 def empty_layers(params: Params, config: Config, batch: int, slots: int) -> list[KeyValues]:
-    heads = config.decoder_attention_heads
+    shape = config.stack("decoder")
     return [
-        empty_cache(batch, heads, slots, config.d_model // heads, cache_dtype(params))
-        for _ in range(config.decoder_layers)
+        empty_cache(batch, shape.heads, slots, shape.head_width, cache_dtype(params))
+        for _ in range(shape.layers)
     ]
+
+
+def new_cache(
+    params: Params,
+    config: Config,
+    encoded: Float[Array, "batch source model"] | None,
+    source_mask: Bool[Array, "batch source"],
+    slots: int,
+) -> Cache:
+    memories = [] if encoded is None else project_memories(params, config, encoded)
+    memories = jax.tree.map(lambda part: part.astype(cache_dtype(params)), memories)
+    return Cache(empty_layers(params, config, len(source_mask), slots), memories, source_mask)
 
 
 def step(
@@ -54,4 +72,4 @@ def step(
         offset=rows.offset,
         ops=ops,
     )
-    return ops.linear(params["embedding"], hidden), cache._replace(own=own)
+    return token_logits(params, config, hidden, ops), cache._replace(own=own)

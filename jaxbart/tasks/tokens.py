@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
@@ -12,8 +11,9 @@ from jaxbart.decoding.processors import NO_TOKEN
 from jaxbart.errors import JaxbartError
 from jaxbart.functional.checks import check_ids
 from jaxbart.functional.ops import PLAIN
-from jaxbart.functional.transformer import Params, encode, project_memories
-from jaxbart.tasks.step import Cache, cache_dtype, empty_layers, step
+from jaxbart.functional.params import Params
+from jaxbart.functional.transformer import encode
+from jaxbart.tasks.step import new_cache, step
 
 
 def generate_tokens(
@@ -29,8 +29,10 @@ def generate_tokens(
     """Decode a batch as a pure function, in plain JAX for any device.
 
     `config`, `options` and `draft_length` are static. `source_mask` is false at padding, and
-    `key` is needed only for sampling.
+    `key` is needed only for sampling. For a model without an encoder, the sources are prompts.
     """
+    if config.head != "language":
+        raise JaxbartError("This model has no head that generates; use one such as BART or GPT-2.")
     check_ids(source_ids, config, "source_ids")
     options.check_fits(config.vocab_size, config.max_position_embeddings)
     ids = jnp.asarray(source_ids)
@@ -39,13 +41,19 @@ def generate_tokens(
         raise JaxbartError(
             f"source_ids {ids.shape} and source_mask {mask.shape} must both be (batch, source)."
         )
-    memories = project_memories(params, config, encode(params, config, ids, mask))
-    memories = jax.tree.map(lambda part: part.astype(cache_dtype(params)), memories)
+    source = jnp.where(mask, ids.astype(jnp.int32), NO_TOKEN)
+    encoded = prompts = None
+    if config.has_encoder:
+        encoded = encode(params, config, ids, mask)
+    else:
+        options.check_fits(config.vocab_size, config.max_position_embeddings, ids.shape[1])
+        source = prompts = jnp.take_along_axis(source, jnp.argsort(~mask, stable=True), -1)
     return decoding.generate(
         partial(step, params, config, PLAIN),
-        lambda slots: Cache(empty_layers(params, config, len(ids), slots), memories, mask),
+        partial(new_cache, params, config, encoded, mask),
         options,
-        source=jnp.where(mask, ids.astype(jnp.int32), NO_TOKEN),
+        source=source,
+        prompts=prompts,
         key=key,
         draft_length=draft_length,
     )

@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import os
 import shutil
 import sys
 import tempfile
@@ -29,6 +30,17 @@ def display_name(path: str) -> str:
     return "standard input" if path == STANDARD_INPUT else path
 
 
+def require_readable(path: str) -> None:
+    """Report a mistyped path at once, without reading anything."""
+    if path != STANDARD_INPUT and not os.access(path, os.R_OK):
+        cause = "Permission denied" if os.path.exists(path) else "No such file or directory"
+        raise _cannot_read(path, cause)
+
+
+def _cannot_read(name: str, cause: object) -> JaxbartError:
+    return JaxbartError(f"Cannot read {name}: {cause}. Check the path and the file.")
+
+
 @contextmanager
 def open_text(path: str) -> Iterator[IO[str]]:
     """The file, or standard input for `-`, seekable and with `\\n` ending every line."""
@@ -47,8 +59,7 @@ def open_text(path: str) -> Iterator[IO[str]]:
             raw.seek(0)
             yield stack.enter_context(io.TextIOWrapper(raw, encoding))
     except (OSError, EOFError, zlib.error) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise JaxbartError(f"Cannot read {name}: {cause}. Check the path and the file.") from None
+        raise _cannot_read(name, getattr(error, "strerror", None) or error) from None
     except UnicodeError as error:
         raise JaxbartError(f"{name} has damaged text ({error}); save it as UTF-8.") from None
 

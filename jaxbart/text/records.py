@@ -3,7 +3,7 @@
 import csv
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -15,36 +15,73 @@ _TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 _TEXT_SUFFIXES = (".txt", ".md")
 _SEPARATORS = ",\t;|"
 _TITLE_LINES = 20
-_LARGEST_FIELD = 2**27
+LARGEST_ROW = 2**27  # Characters.
 
-Row = tuple[str, Any]  # Where it is, and its fields.
+Row = tuple[str, Any]  # Where it is; and its fields, or a JaxbartError that says why it has none.
+
+
+class Field(NamedTuple):
+    name: str
+    flag: str = "--field"  # The flag that chooses it, for messages.
+    is_text: bool = True  # Otherwise any JSON value will do.
 
 
 class Record(NamedTuple):
-    text: str
+    values: Sequence[Any]  # One for each field.
     place: str  # File and line, for messages.
     id: Any = None
+    fault: str | None = None
+    is_line: bool = False  # One line of a longer text.
+
+    @property
+    def text(self) -> str:
+        return self.values[0]
 
 
-def read_records(path: str, field: str = "text") -> Iterator[Record]:
-    """A text file is one input; each row of a table or of JSON is one, read from `field`."""
+class _Line(str):
+    """A line of a text file."""
+
+
+def read_records(path: str, *fields: Field, by_line: bool = False) -> Iterator[Record]:
+    """`scan_records`, raising at the first bad row."""
+    for record in scan_records(path, *fields, by_line=by_line):
+        if record.fault:
+            raise JaxbartError(record.fault)
+        yield record
+
+
+def scan_records(path: str, *fields: Field, by_line: bool = False) -> Iterator[Record]:
+    """Each row of a table or of JSON. A text file is one row, or with `by_line` many.
+
+    A bad row comes with its `fault`. Only a fault that hides the rows after it is raised.
+    """
+    fields = fields or (Field("text"),)
     if Path(path).is_dir():
-        yield from _read_folder(Path(path), field)
+        for text_file in texts_in(Path(path)):
+            records = scan_records(str(text_file), *fields, by_line=by_line)
+            yield from (record._replace(id=text_file.name) for record in records)
         return
     name, count = display_name(path), 0
     with open_text(path) as file:
-        for place, row in _rows(file, name, field):
+        for place, row in _rows(file, name, fields, by_line):
             count += 1
-            yield _record(place, row, field)
+            yield _record(place, row, fields)
     if count == 0:
         raise JaxbartError(f"{name} has no rows; give it some text.")
+
+
+def label_name(value: Any) -> str:
+    """A label reads the same from a table's text as from JSON's number or boolean."""
+    if isinstance(value, list | dict):
+        raise JaxbartError(f"expected one text or number, not {json.dumps(value)[:40]}.")
+    return value.strip() if isinstance(value, str) else json.dumps(value)
 
 
 def _suffix(name: str) -> str:
     return Path(name.lower().removesuffix(".gz")).suffix
 
 
-def _read_folder(folder: Path, field: str) -> Iterator[Record]:
+def texts_in(folder: Path) -> list[Path]:
     paths = [
         path
         for path in sorted(folder.glob("[!.]*"))
@@ -52,22 +89,42 @@ def _read_folder(folder: Path, field: str) -> Iterator[Record]:
     ]
     if not paths:
         raise JaxbartError(f"The folder {folder} has no .txt or .md files; name the files to read.")
-    for path in paths:
-        yield from (record._replace(id=path.name) for record in read_records(str(path), field))
+    return paths
 
 
-def _rows(file: IO[str], name: str, field: str) -> Iterable[Row]:
+def _rows(file: IO[str], name: str, fields: Sequence[Field], by_line: bool) -> Iterable[Row]:
     suffix = _suffix(name)
     if suffix in _TABLE_SUFFIXES:
-        return _table_rows(file, name, field, "," if suffix == ".csv" else "\t")
-    first_line = next((line for line in file if line.strip()), "").strip()
+        return _table_rows(file, name, fields[0], "," if suffix == ".csv" else "\t")
+    first_line = next((line for _, line in _lines(file, name)), "").strip()
     file.seek(0)
     unnamed_json = suffix not in _TEXT_SUFFIXES and first_line.startswith('{"')
     if suffix in _JSON_SUFFIXES or unnamed_json:
         # An array, or one object spread over lines, is a single document.
         whole = first_line.startswith("[") or first_line == "{"
         return _json_document(file, name) if whole else _json_lines(file, name)
-    return [(name, {field: file.read().strip()})]
+    if len(fields) > 1:
+        wanted = " and ".join(repr(field.name) for field in fields)
+        raise JaxbartError(
+            f"{name} is plain text; give JSONL, CSV or TSV with the fields {wanted}."
+        )
+    if by_line:
+        return ((f"{name}, line {number}", _Line(line)) for number, line in _lines(file, name))
+    return [(name, _within_limit(file.read(LARGEST_ROW + 1), name).strip())]
+
+
+def _within_limit(text: str, place: str) -> str:
+    if len(text) > LARGEST_ROW:
+        raise JaxbartError(f"{place} has over {LARGEST_ROW:,} characters; split it up.")
+    return text
+
+
+def _lines(file: IO[str], name: str) -> Iterator[tuple[int, str]]:
+    """The lines that are not blank, with their numbers."""
+    for number, line in enumerate(iter(lambda: file.readline(LARGEST_ROW + 1), ""), 1):
+        # Files joined with `cat` carry byte-order marks in the middle.
+        if line := _within_limit(line, f"{name}, line {number}").removeprefix("\ufeff").strip():
+            yield number, line
 
 
 def _parse_json(text: str, name: str, first_line: int) -> Any:
@@ -76,14 +133,12 @@ def _parse_json(text: str, name: str, first_line: int) -> Any:
     except (ValueError, RecursionError) as error:
         line = first_line + getattr(error, "lineno", 1) - 1
         cause = getattr(error, "msg", error)
-        raise JaxbartError(f"{name}, line {line} is not valid JSON ({cause}); fix it.") from None
+        return JaxbartError(f"{name}, line {line} is not valid JSON ({cause}); fix it.")
 
 
 def _json_lines(file: IO[str], name: str) -> Iterator[Row]:
-    for number, line in enumerate(file, 1):
-        # Files joined with `cat` carry byte-order marks in the middle.
-        if line := line.removeprefix("\ufeff").strip():
-            yield f"{name}, line {number}", _parse_json(line, name, number)
+    for number, line in _lines(file, name):
+        yield f"{name}, line {number}", _parse_json(line, name, number)
 
 
 def _json_document(file: IO[str], name: str) -> Iterator[Row]:
@@ -92,9 +147,9 @@ def _json_document(file: IO[str], name: str) -> Iterator[Row]:
         yield f"{name}, item {number}", row
 
 
-def _table_rows(file: IO[str], name: str, field: str, usual: str) -> Iterator[Row]:
+def _table_rows(file: IO[str], name: str, field: Field, usual: str) -> Iterator[Row]:
     header_line, separator, header = _find_header(file, name, field, usual)
-    csv.field_size_limit(_LARGEST_FIELD)
+    csv.field_size_limit(LARGEST_ROW)
     start = file.tell()
     quoted = separator != "\t" or _quotes_pair_up(file, separator)
     file.seek(start)
@@ -112,11 +167,12 @@ def _table_rows(file: IO[str], name: str, field: str, usual: str) -> Iterator[Ro
             return
         cells = [cell.strip() for cell in cells]
         if any(cells[len(header) :]):
-            raise JaxbartError(
-                f"{place} has more cells than the header's {len(header)}; "
-                f"put quotes around text that contains {separator!r}."
+            remedy = f"put quotes around text that contains {separator!r}"
+            yield (
+                place,
+                JaxbartError(f"{place} has more cells than the header's {len(header)}; {remedy}."),
             )
-        if any(cells) and cells != header:
+        elif any(cells) and cells != header:
             yield (
                 place,
                 dict(zip(header, itertools.chain(cells, itertools.repeat("")), strict=False)),
@@ -133,7 +189,7 @@ def _quotes_pair_up(file: IO[str], separator: str) -> bool:
     return True
 
 
-def _find_header(file: IO[str], name: str, field: str, usual: str) -> tuple[int, str, list[str]]:
+def _find_header(file: IO[str], name: str, field: Field, usual: str) -> tuple[int, str, list[str]]:
     """Read up to the line that names `field`, past any title above it."""
     first_line = ""
     for number in range(1, _TITLE_LINES + 1):
@@ -142,12 +198,13 @@ def _find_header(file: IO[str], name: str, field: str, usual: str) -> tuple[int,
         for separator in usual + _SEPARATORS:
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
             header = [cell.strip() for cell in cells]
-            if matches := [cell for cell in header if cell.casefold() == field.casefold()]:
-                if matches.count(field) > 1:
-                    raise JaxbartError(f"{name} has two columns named {field!r}; rename one.")
+            if matches := [cell for cell in header if cell.casefold() == field.name.casefold()]:
+                if matches.count(field.name) > 1:
+                    raise JaxbartError(f"{name} has two columns named {field.name!r}; rename one.")
                 return number, separator, header
     raise JaxbartError(
-        f"{name} has no column {field!r} (it begins {first_line[:80]!r}); choose one with --field."
+        f"{name} has no column {field.name!r} (it begins {first_line[:80]!r}); "
+        f"choose one with {field.flag}."
     )
 
 
@@ -157,19 +214,32 @@ def _find_key(row: Mapping[str, Any], name: str) -> str | None:
     return next((key for key in row if key.strip().casefold() == name.casefold()), None)
 
 
-def _record(place: str, row: Any, field: str) -> Record:
-    if isinstance(row, str):
-        row = {field: row}
-    if not isinstance(row, dict):
-        raise JaxbartError(f'{place} must be an object such as {{"{field}": "..."}}.')
-    if (key := _find_key(row, field)) is None:
+def _record(place: str, row: Any, fields: Sequence[Field]) -> Record:
+    named = {fields[0].name: str(row)} if isinstance(row, str) else row
+    if isinstance(row, JaxbartError):
+        return Record((), place, fault=str(row))
+    if not isinstance(named, dict):
+        example = json.dumps({field.name: "..." for field in fields})
+        return Record((), place, fault=f"{place} must be an object such as {example}.")
+    id_key = _find_key(named, "id")
+    record = Record(
+        (), place, None if id_key is None else named[id_key], None, isinstance(row, _Line)
+    )
+    try:
+        return record._replace(values=[_value(place, named, field) for field in fields])
+    except JaxbartError as error:
+        return record._replace(fault=str(error))
+
+
+def _value(place: str, row: Mapping[str, Any], field: Field) -> Any:
+    if (key := _find_key(row, field.name)) is None:
         raise JaxbartError(
-            f"{place} has no field {field!r}; choose one of {list(row)} with --field."
+            f"{place} has no field {field.name!r}; choose one of {list(row)} with {field.flag}."
         )
-    text = row[key]
-    if text is not None and not isinstance(text, str):
-        raise JaxbartError(f"{place}: {field!r} must be text, not {json.dumps(text)[:40]}.")
-    if not text or text.isspace():
-        raise JaxbartError(f"{place} is empty; give it some text, or remove it.")
-    id_key = _find_key(row, "id")
-    return Record(text, place, None if id_key is None else row[id_key])
+    value = row[key]
+    if value is None or (isinstance(value, str) and not value.strip()):
+        where = f" in {field.name!r}" if len(row) > 1 else ""
+        raise JaxbartError(f"{place} is empty{where}; give it some text, or remove it.")
+    if field.is_text and not isinstance(value, str):
+        raise JaxbartError(f"{place}: {field.name!r} must be text, not {json.dumps(value)[:40]}.")
+    return value

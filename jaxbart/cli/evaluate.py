@@ -1,0 +1,87 @@
+"""`evaluate`: measure a model, or outputs that exist already, against references."""
+
+import json
+from typing import Annotated, Any
+
+from jaxbart.cli import flags as groups
+from jaxbart.cli import startup
+from jaxbart.cli.display import with_progress
+from jaxbart.cli.flags import AnyLong, Files, TaskName, io_flag, model_flag, task_flag, with_flags
+from jaxbart.errors import JaxbartError, require_choice
+from jaxbart.text.files import require_readable
+from jaxbart.text.records import Field, Record, read_records
+
+_METRICS = ("rouge", "bleu", "perplexity", "accuracy", "squad")
+# For each head: the default source, pair and target fields, which are those of `train`.
+_FIELDS = {
+    "language": ("source", None, "target"),
+    "classifier": ("text", None, "label"),
+    "span": ("question", "context", "answers"),
+}
+
+
+def _running(long: AnyLong = "error", task: TaskName = None) -> None: ...
+
+
+@with_flags(_running, groups.loading, groups.batching, groups.decoding)
+def evaluate(
+    files: Files,
+    model: Annotated[str | None, model_flag("A Hub name or a folder.")] = None,
+    metric: Annotated[
+        list[str] | None, task_flag(f"Any of {', '.join(_METRICS)}; by default all that fit.")
+    ] = None,
+    source_field: Annotated[str | None, io_flag("The input.", "--source-field", "--field")] = None,
+    pair_field: Annotated[str | None, io_flag("A second input, or a question's context.")] = None,
+    target_field: Annotated[str | None, io_flag("The reference, or a list of them.")] = None,
+    prediction_field: Annotated[str | None, io_flag("Measure this, and run no model.")] = None,
+    **flags: Any,
+) -> None:
+    """Print ROUGE, BLEU, perplexity, accuracy or SQuAD's measures, as JSON."""
+    names = [name.strip() for given in metric or [] for name in given.split(",")]
+    for name in names:
+        require_choice("--metric", name, _METRICS)
+    if (model is None) == (prediction_field is None) or (
+        prediction_field and "perplexity" in names
+    ):
+        raise JaxbartError(
+            "Give --model NAME or, to measure outputs that you have by any metric but perplexity, "
+            "--prediction-field NAME."
+        )
+    for path in files:
+        require_readable(path)
+
+    def read(*fields: Field) -> list[Record]:
+        return [record for path in files for record in read_records(path, *fields)]
+
+    if prediction_field:
+        from jaxbart.text.metrics import compare, references_of
+
+        predicted = Field(prediction_field, "--prediction-field", is_text=False)
+        records = read(predicted, Field(target_field or "target", "--target-field", is_text=False))
+        outputs = [
+            x[0] for x in references_of((x._replace(values=x.values[:1]) for x in records), False)
+        ]
+        found = compare(
+            names or ["rouge", "bleu"], outputs, references_of(records, "squad" in names)
+        )
+    else:
+        from jaxbart.tasks import evaluate as evaluation
+
+        runtime = startup.load_runtime(flags | {"model": model})
+        fitting = evaluation.default_metrics(runtime)
+        names, (source, pair, target) = names or fitting, _FIELDS[runtime.config.head]
+        if not runtime.config.has_encoder and names == ["perplexity"] and not target_field:
+            fields = [Field(source_field or "text", "--source-field")]
+        else:
+            fields = [Field(source_field or source, "--source-field")]
+            fields += [Field(x, "--pair-field") for x in [pair_field or pair] if x]
+            fields += [Field(target_field or target, "--target-field", is_text=False)]
+        records = read(*fields)
+        found = evaluation.evaluate(
+            runtime,
+            records,
+            names,
+            startup.task_settings(flags),
+            lambda outcomes, stage: with_progress(outcomes, stage, len(records)),
+        )
+    print(json.dumps({"rows": len(records)} | found))

@@ -1,0 +1,104 @@
+"""BART, and its close relatives mBART and Marian."""
+
+from dataclasses import replace
+
+from jaxbart.config import DROPOUTS, Config
+from jaxbart.hub.family import Family, Names, in_layer
+
+_SHARED_FIELDS = (
+    "vocab_size",
+    "d_model",
+    *(
+        f"{side}_{x}"
+        for side in ("encoder", "decoder")
+        for x in ("layers", "attention_heads", "ffn_dim")
+    ),
+    "max_position_embeddings",
+    "activation_function",
+    "scale_embedding",
+    *DROPOUTS,
+    "init_std",
+)
+_LAYER: Names = {
+    "self_attention.query_key_value": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "self_attention.output": "self_attn.out_proj",
+    "self_attention_norm": "self_attn_layer_norm",
+    "cross_attention.query": "encoder_attn.q_proj",
+    "cross_attention.key_value": ("encoder_attn.k_proj", "encoder_attn.v_proj"),
+    "cross_attention.output": "encoder_attn.out_proj",
+    "cross_attention_norm": "encoder_attn_layer_norm",
+    "feed_forward.expand": "fc1",
+    "feed_forward.contract": "fc2",
+    "feed_forward_norm": "final_layer_norm",
+}
+
+
+def _stack(side: str) -> Names:
+    return {
+        f"{side}.positions": f"{side}.embed_positions",
+        f"{side}.embedding_norm": f"{side}.layernorm_embedding",
+        f"{side}.final_norm": f"{side}.layer_norm",
+        **in_layer(side, f"{side}.layers", _LAYER),
+    }
+
+
+BART = Family(
+    model_type="bart",
+    architectures={
+        "BartForConditionalGeneration": "language",
+        "BartModel": "language",
+        "BartForSequenceClassification": "classifier",
+        "BartForQuestionAnswering": "span",
+    },
+    settings={name: (name, getattr(Config, name)) for name in _SHARED_FIELDS},
+    assumed={"tie_word_embeddings": True},
+    token_ids={
+        "decoder_start_token_id": 2,
+        "eos_token_id": 2,
+        "pad_token_id": 1,
+        "forced_eos_token_id": 2,
+    },
+    prefix="model.",
+    body={"embedding": "shared", **_stack("encoder"), **_stack("decoder")},
+    heads={
+        "language": {"embedding.bias": "final_logits_bias!"},
+        "classifier": {
+            "head.dense": "classification_head.dense",
+            "head.output": "classification_head.out_proj",
+        },
+        "span": {"head.output": "qa_outputs"},
+    },
+    tied={
+        "embedding.weight": (
+            "encoder.embed_tokens.weight",
+            "decoder.embed_tokens.weight",
+            "lm_head.weight",
+        )
+    },
+    ignored=r"(en|de)coder\.version",
+    position_offset=2,
+)
+
+MBART = replace(
+    BART,
+    model_type="mbart",
+    architectures={"MBartForConditionalGeneration": "language", "MBartModel": "language"},
+    traits={"norm_placement": "pre"},
+    token_ids={"eos_token_id": 2, "pad_token_id": 1, "forced_eos_token_id": 2},
+)
+
+MARIAN = replace(
+    BART,
+    model_type="marian",
+    architectures={"MarianMTModel": "language", "MarianModel": "language"},
+    traits={"position_embedding_type": "sinusoidal_halves", "embedding_norm": False},
+    settings={**BART.settings, "vocab_size": ("vocab_size", 58101)},
+    assumed={"tie_word_embeddings": True, "share_encoder_decoder_embeddings": True},
+    token_ids={
+        "decoder_start_token_id": 58100,
+        "eos_token_id": 0,
+        "pad_token_id": 58100,
+        "forced_eos_token_id": 0,
+    },
+    ignored=r"(en|de)coder\.embed_positions\.weight",  # The sinusoids, which we compute.
+)

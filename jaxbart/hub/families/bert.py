@@ -1,0 +1,156 @@
+"""BERT, RoBERTa and DistilBERT."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jaxbart.config import BERT_TRAITS, Config, Head
+from jaxbart.errors import require_integer
+from jaxbart.hub.family import Family, Names, in_layer
+
+
+def _classes(stem: str) -> dict[str, Head]:
+    return {
+        f"{stem}ForMaskedLM": "masked-language",
+        f"{stem}ForSequenceClassification": "classifier",
+        f"{stem}ForQuestionAnswering": "span",
+        f"{stem}Model": "none",
+    }
+
+
+_SETTINGS = {
+    "vocab_size": ("vocab_size", 30522),
+    "d_model": ("hidden_size", 768),
+    "encoder_layers": ("num_hidden_layers", 12),
+    "encoder_attention_heads": ("num_attention_heads", 12),
+    "encoder_ffn_dim": ("intermediate_size", 3072),
+    "max_position_embeddings": ("max_position_embeddings", 512),
+    "type_vocab_size": ("type_vocab_size", 2),
+    "activation_function": ("hidden_act", "gelu"),
+    "norm_epsilon": ("layer_norm_eps", 1e-12),
+    "dropout": ("hidden_dropout_prob", 0.1),
+    "attention_dropout": ("attention_probs_dropout_prob", 0.1),
+    "init_std": ("initializer_range", 0.02),
+}
+_ASSUMED = {"position_embedding_type": "absolute", "is_decoder": False, "tie_word_embeddings": True}
+_EMBEDDINGS: Names = {
+    "embedding": "embeddings.word_embeddings",
+    "encoder.positions": "embeddings.position_embeddings",
+    "encoder.types": "embeddings.token_type_embeddings",
+    "encoder.embedding_norm": "embeddings.LayerNorm",
+}
+_LAYER: Names = {
+    "self_attention.query_key_value": (
+        "attention.self.query",
+        "attention.self.key",
+        "attention.self.value",
+    ),
+    "self_attention.output": "attention.output.dense",
+    "self_attention_norm": "attention.output.LayerNorm",
+    "feed_forward.expand": "intermediate.dense",
+    "feed_forward.contract": "output.dense",
+    "feed_forward_norm": "output.LayerNorm",
+}
+_BODY: Names = {**_EMBEDDINGS, **in_layer("encoder", "encoder.layer", _LAYER)}
+_SPAN: Names = {"head.output": "qa_outputs"}
+_IGNORED = r"embeddings\.(position|token_type)_ids|pooler\..*|cls\.seq_relationship\..*"
+
+
+class _Bert(Family):
+    def read_settings(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        settings = super().read_settings(stored)
+        require_integer("type_vocab_size", settings["type_vocab_size"], 1)
+        require_integer("max_position_embeddings", settings["max_position_embeddings"], 1)
+        settings["max_position_embeddings"] -= self.position_offset  # They count the unread rows.
+        return settings
+
+    def write_config(self, config: Config) -> dict[str, Any]:
+        rows = config.max_position_embeddings + self.position_offset
+        return super().write_config(config) | {"max_position_embeddings": rows}
+
+
+BERT = _Bert(
+    model_type="bert",
+    architectures=_classes("Bert") | {"BertForPreTraining": "masked-language"},
+    traits=BERT_TRAITS,
+    settings=_SETTINGS,
+    assumed=_ASSUMED,
+    prefix="bert.",
+    body={**_BODY, "head.dense": "pooler.dense"},
+    heads={
+        "masked-language": {
+            "head.dense": "cls.predictions.transform.dense",
+            "head.norm": "cls.predictions.transform.LayerNorm",
+            "embedding.bias": "cls.predictions",
+        },
+        "classifier": {"head.output": "classifier"},
+        "span": _SPAN,
+    },
+    tied={
+        "embedding.weight": "cls.predictions.decoder.weight",
+        "embedding.bias": "cls.predictions.decoder.bias",
+    },
+    ignored=_IGNORED,
+)
+
+ROBERTA = _Bert(
+    model_type="roberta",
+    architectures=_classes("Roberta"),
+    traits=BERT_TRAITS | {"positions_skip_padding": True},
+    settings=_SETTINGS | {"vocab_size": ("vocab_size", 50265)},
+    assumed=_ASSUMED | {"pad_token_id": 1},  # Positions count on from it.
+    prefix="roberta.",
+    body=_BODY,
+    heads={
+        "masked-language": {
+            "head.dense": "lm_head.dense",
+            "head.norm": "lm_head.layer_norm",
+            "embedding.bias": "lm_head",
+        },
+        "classifier": {"head.dense": "classifier.dense", "head.output": "classifier.out_proj"},
+        "span": _SPAN,
+    },
+    tied={"embedding.weight": "lm_head.decoder.weight", "embedding.bias": "lm_head.decoder.bias"},
+    ignored=_IGNORED,
+    position_offset=2,
+)
+
+_DISTILLED_LAYER: Names = {
+    "self_attention.query_key_value": ("attention.q_lin", "attention.k_lin", "attention.v_lin"),
+    "self_attention.output": "attention.out_lin",
+    "self_attention_norm": "sa_layer_norm",
+    "feed_forward.expand": "ffn.lin1",
+    "feed_forward.contract": "ffn.lin2",
+    "feed_forward_norm": "output_layer_norm",
+}
+
+DISTILBERT = Family(
+    model_type="distilbert",
+    architectures=_classes("DistilBert"),
+    traits=BERT_TRAITS | {"classifier_activation": "relu"},
+    settings={
+        "vocab_size": ("vocab_size", 30522),
+        "d_model": ("dim", 768),
+        "encoder_layers": ("n_layers", 6),
+        "encoder_attention_heads": ("n_heads", 12),
+        "encoder_ffn_dim": ("hidden_dim", 3072),
+        "max_position_embeddings": ("max_position_embeddings", 512),
+        "activation_function": ("activation", "gelu"),
+        "dropout": ("dropout", 0.1),
+        "attention_dropout": ("attention_dropout", 0.1),
+        "init_std": ("initializer_range", 0.02),
+    },
+    assumed={"tie_word_embeddings": True},
+    prefix="distilbert.",
+    body={**_EMBEDDINGS, **in_layer("encoder", "transformer.layer", _DISTILLED_LAYER)},
+    heads={
+        "masked-language": {
+            "head.dense": "vocab_transform",
+            "head.norm": "vocab_layer_norm",
+            "embedding.bias": "vocab_projector",
+        },
+        "classifier": {"head.dense": "pre_classifier", "head.output": "classifier"},
+        "span": _SPAN,
+    },
+    tied={"embedding.weight": "vocab_projector.weight"},
+    ignored=_IGNORED,
+)

@@ -1,0 +1,192 @@
+"""A family of checkpoints as two reversible tables: its settings' names, and its tensors'."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxbart.config import Config, Head, Precision
+from jaxbart.errors import JaxbartError, require
+from jaxbart.functional.params import parameter_shapes
+
+# Our module or parameter, with {n} for a layer's number -> their module, or several to be joined.
+Names = Mapping[str, str | tuple[str, ...]]
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A parameter of `shape`, kept in files as the tensors `names` joined along their first axis."""
+
+    names: tuple[str, ...]
+    shape: tuple[int, ...]
+    is_weight: bool = False  # Only these take the precision that was asked for.
+    is_tied: bool = False  # The names are copies of one tensor, and any of them will do.
+    is_transposed: bool = False
+    zero_if_absent: bool = False
+    skipped_rows: int = 0
+
+    @property
+    def file_shape(self) -> tuple[int, ...]:
+        parts = 1 if self.is_tied else len(self.names)
+        shape = (self.shape[0] // parts + self.skipped_rows, *self.shape[1:])
+        return shape[::-1] if self.is_transposed else shape
+
+    def bytes_in(self, precision: Precision) -> int:
+        width = {"int8": 1, "bfloat16": 2}.get(precision, 4) if self.is_weight else 4
+        return math.prod(self.shape) * width + (4 * self.shape[0] if width == 1 else 0)
+
+    def from_file(self, tensor: np.ndarray) -> np.ndarray:
+        tensor = tensor.reshape(self.file_shape)
+        return (tensor.T if self.is_transposed else tensor)[self.skipped_rows :]
+
+    def to_file(self, parameter: np.ndarray) -> dict[str, np.ndarray]:
+        parameter = (
+            np.insert(parameter, [0] * self.skipped_rows, 0, axis=0)
+            if self.skipped_rows
+            else parameter
+        )
+        if self.zero_if_absent:
+            parameter = parameter[None]  # BART's bias of the logits has a batch axis.
+        parts = [parameter] if self.is_tied else np.split(parameter, len(self.names))
+        return {
+            name: np.ascontiguousarray(part.T if self.is_transposed else part)
+            for name, part in zip(self.names, parts, strict=False)
+        }
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Family:
+    """How one `model_type` of `transformers` stores a model.
+
+    Attributes:
+        architectures: each class that loads, and its head. The first with a head is written.
+        traits: the config fields that the family fixes.
+        settings: config field -> (the key in config.json, its default there).
+        assumed: keys of config.json that may hold no other value.
+        token_ids: the decoding options that the family's config class defaults to.
+        prefix: what classes with a head put before the names of `body`.
+        body, heads: where the tensors are. A name that ends in ! is whole; others are modules.
+        tied: the names that a tied parameter may also have.
+        ignored: a pattern for tensors that compute nothing for any head of ours.
+        position_offset: rows at the start of the position table that are never read.
+        transposed: whether the layers' weights are stored [in, out].
+    """
+
+    model_type: str
+    architectures: Mapping[str, Head]
+    traits: Mapping[str, Any] = field(default_factory=dict)
+    settings: Mapping[str, tuple[str, Any]] = field(default_factory=dict)
+    assumed: Mapping[str, Any] = field(default_factory=dict)
+    token_ids: Mapping[str, int] = field(default_factory=dict)
+    prefix: str = ""
+    body: Names = field(default_factory=dict)
+    heads: Mapping[Head, Names] = field(default_factory=dict)
+    tied: Names = field(default_factory=dict)
+    ignored: str = ""
+    position_offset: int = 0
+    transposed: bool = False
+
+    def read_config(self, stored: Mapping[str, Any]) -> Config:
+        for key, value in self.assumed.items():
+            require(stored.get(key, value) == value, key, stored.get(key), repr(value))
+        head, labels = self._head(stored), ()
+        if head == "classifier":
+            labels = _labels(stored)
+        return Config(**{**self.traits, **self.read_settings(stored)}, head=head, labels=labels)
+
+    def read_settings(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        return {ours: stored.get(*theirs) for ours, theirs in self.settings.items()}
+
+    def write_config(self, config: Config) -> dict[str, Any]:
+        """The nearest config.json. Only reading it back tells whether the family fits."""
+        classes = [name for name, head in self.architectures.items() if head == config.head]
+        stored = {"model_type": self.model_type, "architectures": classes[:1]}
+        # Reversed, so that the first of the fields that share a key is the one written.
+        settings = {
+            key: getattr(config, ours) for ours, (key, _) in reversed(self.settings.items())
+        }
+        if config.labels:
+            settings["id2label"] = {str(index): label for index, label in enumerate(config.labels)}
+            settings["label2id"] = {label: index for index, label in enumerate(config.labels)}
+        return stored | dict(sorted(settings.items()))
+
+    def layout(self, config: Config, *, prefixed: bool = False) -> dict[str, Any]:
+        """The tree of `functional.params.Params`, with a `Stored` at each leaf."""
+
+        def place(key_path: Any, leaf: jax.ShapeDtypeStruct) -> Stored:
+            path = jax.tree_util.keystr(key_path, simple=True, separator=".")
+            names = self.tensor_names(path, config, self.prefix if prefixed else "")
+            copies = _as_tuple(self.tied.get(path, ()))
+            if not config.tie_word_embeddings:
+                copies = tuple(name for name in copies if name != "lm_head.weight")
+            is_matrix = path.endswith(".weight") and not path.startswith("head.")
+            return Stored(
+                names + copies,
+                leaf.shape,
+                is_weight=is_matrix,
+                is_tied=bool(copies),
+                is_transposed=self.transposed and is_matrix and ".layers." in path,
+                zero_if_absent=names == ("final_logits_bias",),
+                skipped_rows=self.position_offset if path.endswith(".positions") else 0,
+            )
+
+        return jax.tree.map_with_path(place, parameter_shapes(config))
+
+    def tensor_names(self, path: str, config: Config, prefix: str) -> tuple[str, ...]:
+        number = re.search(r"\d+", path)
+        path = re.sub(r"\d+", "{n}", path)
+        module, _, leaf = path.rpartition(".")
+        ending = ".bias" if leaf == "bias" else ".weight"
+        places = [(self.heads.get(config.head, {}), ""), (self.body, prefix)]
+        found, start = next((t[key], s) for key in (path, module) for t, s in places if key in t)
+        names = (start + name.format(n=number and number[0]) for name in _as_tuple(found))
+        return tuple(name[:-1] if name.endswith("!") else name + ending for name in names)
+
+    def _head(self, stored: Mapping[str, Any]) -> Head:
+        classes = stored.get("architectures") or list(self.architectures)
+        name = str(classes[0] if isinstance(classes, list) else classes).removeprefix("Flax")
+        if name not in self.architectures:
+            raise JaxbartError(
+                f"jaxbart has no head for {name}. Of this family it loads "
+                f"{', '.join(self.architectures)}."
+            )
+        return self.architectures[name]
+
+
+class _Native(Family):
+    """Our own names, for a model that no class of `transformers` can hold."""
+
+    def read_config(self, stored: Mapping[str, Any]) -> Config:
+        return Config(**{x.name: stored[x.name] for x in fields(Config) if x.name in stored})
+
+    def write_config(self, config: Config) -> dict[str, Any]:
+        return {"model_type": self.model_type} | asdict(config)
+
+    def tensor_names(self, path: str, config: Config, prefix: str) -> tuple[str, ...]:
+        return (path,)
+
+
+NATIVE = _Native(model_type="jaxbart", architectures={})
+
+
+def in_layer(ours: str, theirs: str, names: Names) -> Names:
+    """`names`, which are relative to a layer, for each layer of one stack."""
+    return {
+        f"{ours}.layers.{{n}}.{part}": tuple(f"{theirs}.{{n}}.{name}" for name in _as_tuple(found))
+        for part, found in names.items()
+    }
+
+
+def _as_tuple(names: str | tuple[str, ...]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else names
+
+
+def _labels(stored: Mapping[str, Any]) -> Any:
+    named = stored.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
+    is_table = isinstance(named, dict) and set(named) == set(map(str, range(len(named))))
+    require(is_table, "id2label", named, "an object whose keys count from 0")
+    return tuple(str(named[str(index)]) for index in range(len(named)))

@@ -1,0 +1,97 @@
+"""Writing files and folders whole or not at all, and reading back what carries a version."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from jaxbart.errors import JaxbartError, is_integer
+
+VERSION_KEY = "jaxbart_format"
+
+
+@contextmanager
+def whole_or_absent(path: Path) -> Iterator[Path]:
+    """A place to write a file or folder, which takes the name `path` only once it is complete."""
+    partial = path.with_name(f".{path.name}.partial")
+    _remove(partial)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        partial.replace(path)
+    except OSError as error:
+        raise cannot_write(path, error) from None
+    finally:
+        _remove(partial)
+
+
+@contextmanager
+def only_writer(lock_file: Path, guarded: Path) -> Iterator[None]:
+    """Refuse to write `guarded` while another process does. A killed process holds no lock."""
+    import filelock  # It brings in asyncio, which would slow `--help`.
+
+    lock = filelock.FileLock(lock_file, blocking=False)
+    try:
+        lock_file.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise JaxbartError(f"Another process is writing {guarded}; stop it first.") from None
+    except OSError as error:
+        raise cannot_write(guarded, error) from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            lock_file.unlink()
+        lock.release()
+
+
+def cannot_write(path: Path, error: Exception) -> JaxbartError:
+    cause = getattr(error, "strerror", None) or str(error).strip().partition("\n")[0][:300]
+    return JaxbartError(
+        f"Cannot write {path} ({cause}); check the disk's free space and permissions, "
+        "then run this again."
+    )
+
+
+def _remove(path: Path) -> None:
+    if os.path.isdir(path):
+        shutil.rmtree(path)
+    elif os.path.lexists(path):
+        path.unlink()
+
+
+def require_unused(path: Path) -> None:
+    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+        raise JaxbartError(f"{path} already exists; choose another name, or delete it.")
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    with whole_or_absent(path) as partial:
+        partial.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise JaxbartError(
+            f"{path.parent} has no {path.name}; give a folder that `save_pretrained` wrote."
+        ) from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise JaxbartError(f"{path} is damaged ({error}); download or save it again.") from None
+    if not isinstance(content, dict):
+        raise JaxbartError(f"{path} must hold a JSON object; download or save it again.")
+    return content
+
+
+def check_version(content: dict[str, Any], newest: int, place: object) -> None:
+    version = content.get(VERSION_KEY, 1)
+    if not (is_integer(version) and version <= newest):
+        raise JaxbartError(
+            f"{place} has format version {version}, and this jaxbart reads up to {newest}; "
+            "upgrade jaxbart."
+        )

@@ -1,0 +1,102 @@
+"""Find the span of a context that answers a question."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxbart.config import Config
+from jaxbart.errors import blamed_on, require_integer
+from jaxbart.functional.heads import span_logits
+from jaxbart.functional.params import Params
+from jaxbart.tasks.passes import run_passes
+from jaxbart.tasks.runtime import Runtime
+from jaxbart.tasks.sources import checked_pair
+from jaxbart.tasks.task import checked_batch_size
+from jaxbart.text.examples import Example, read_by
+from jaxbart.text.spans import STRIDE, WINDOW, Window, context_windows
+
+LONGEST_ANSWER = 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answer:
+    answer: str  # It is `context[start:end]`.
+    start: int
+    end: int
+    score: float  # The probability of its start and its end, within its window.
+
+
+class Question(NamedTuple):
+    context: str
+    windows: list[Window]
+
+
+class Answerer:
+    def __init__(
+        self,
+        runtime: Runtime,
+        *,
+        window: int | None = None,
+        stride: int | None = None,
+        max_answer_length: int = LONGEST_ANSWER,
+        batch_size: int = 16,
+    ) -> None:
+        runtime.require_head("answer", "span")
+        self._window = min(WINDOW, runtime.window) if window is None else window
+        require_integer("window", self._window, 8, runtime.window)
+        self._stride = self._window * STRIDE // WINDOW if stride is None else stride
+        require_integer("stride", self._stride, 0, self._window - 1)
+        require_integer("max_answer_length", max_answer_length, 1)
+        self._runtime, self._longest = runtime, max_answer_length
+        self._batch_size = checked_batch_size(batch_size)
+
+    def prepare(self, input: Any, name: str) -> Question:
+        question, context = checked_pair(input, name, "(question, context)")
+        with blamed_on(name):
+            windows = context_windows(
+                self._runtime.tokenizer, question, context, self._window, self._stride
+            )
+        return Question(context, windows)
+
+    def run(self, items: Iterable[Question]) -> Iterator[Answer]:
+        found = run_passes(self._runtime, _span_logits, items, self._examples, self._batch_size)
+        for (context, windows), all_logits in found:
+            readings = [
+                (logits[tokens.last_start :][: len(offsets)], offsets)
+                for (tokens, offsets), logits in zip(windows, all_logits, strict=True)
+            ]
+            yield best_answer(context, readings, self._longest)
+
+    def _examples(self, question: Question) -> list[Example]:
+        config, start = (
+            self._runtime.config,
+            self._runtime.settings.options.get("decoder_start_token_id"),
+        )
+        return [read_by(config, tokens.ids, tokens.types, start) for tokens, _ in question.windows]
+
+
+def best_answer(
+    context: str,
+    readings: Iterable[tuple[Float[np.ndarray, "token 2"], Sequence[tuple[int, int]]]],
+    longest: int,
+) -> Answer:
+    """The span whose two logits add up to the most, given each window's logits and offsets."""
+    candidates = []
+    for logits, offsets in readings:
+        sums, places = logits[:, :1] + logits[:, 1], np.arange(len(logits))
+        lengths = places - places[:, None] + 1
+        allowed = np.where((lengths >= 1) & (lengths <= longest), sums, -np.inf)
+        first, last = divmod(int(allowed.argmax()), len(logits))
+        probability = np.exp(sums[first, last] - np.logaddexp.reduce(logits).sum())
+        candidates.append(
+            (sums[first, last], offsets[first][0], offsets[last][1], float(probability))
+        )
+    _, start, end, score = max(candidates, key=lambda candidate: candidate[0])
+    return Answer(answer=context[start:end], start=start, end=end, score=score)
+
+
+def _span_logits(params: Params, config: Config, hidden: Array, *_: Any) -> Array:
+    return span_logits(params, hidden)

@@ -1,0 +1,106 @@
+"""Label a text or a pair: with the model's own labels, or zero-shot with any."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxbart.config import Config
+from jaxbart.errors import JaxbartError, is_list_of, require, require_choice
+from jaxbart.functional import heads
+from jaxbart.functional.params import Params
+from jaxbart.tasks.passes import run_passes
+from jaxbart.tasks.runtime import Runtime
+from jaxbart.tasks.sources import CUT_OR_REFUSE, Long, checked_pair, excess_to_cut, fitted, words_of
+from jaxbart.tasks.task import checked_batch_size
+from jaxbart.text.examples import Batch, Example, read_by
+
+TEMPLATE = "This example is {}."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Classification:
+    label: str
+    scores: dict[str, float]  # Each label's probability, best first.
+
+
+class Classifier:
+    """Zero-shot, each label becomes a hypothesis that the text may entail (Yin et al. 2019)."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        *,
+        labels: Sequence[str] | None = None,
+        template: str = TEMPLATE,
+        multi_label: bool = False,
+        long: Long = "error",
+        batch_size: int = 16,
+    ) -> None:
+        runtime.require_head("classify", "classifier")
+        require_choice("long", long, CUT_OR_REFUSE)
+        self._runtime, self._long, self._batch_size = runtime, long, checked_batch_size(batch_size)
+        self._labels, self._hypotheses = runtime.config.labels, list[list[int]]()
+        if labels is not None:
+            are_names = is_list_of(labels, lambda x: isinstance(x, str) and bool(x.strip()))
+            require(are_names and len(labels) > 0, "labels", labels, "a list of names")
+            require(
+                isinstance(template, str) and "{}" in template, "template", template, "text with {}"
+            )
+            self._labels = tuple(dict.fromkeys(labels))
+            texts = (template.replace("{}", label) for label in self._labels)
+            self._hypotheses = [words_of(runtime.tokenizer, text, "A label") for text in texts]
+            self._entails, self._contradicts = _inference_labels(runtime.config.labels)
+        elif template != TEMPLATE:
+            raise JaxbartError("template is for zero-shot labels; give labels too.")
+        is_multi_label = multi_label or (labels is None and runtime.settings.is_multi_label)
+        self._each_on_its_own = is_multi_label or len(self._labels) == 1
+
+    def prepare(self, input: Any, name: str) -> list[Example]:
+        runtime = self._runtime
+        is_single = isinstance(input, str) or self._hypotheses
+        texts = [input] if is_single else checked_pair(input, name, "two texts")
+        words = [words_of(runtime.tokenizer, text, name) for text in texts]
+        if self._hypotheses:
+            # The text is tokenised and cut once, so that every label is judged on the same words.
+            room = runtime.tokenizer.room(runtime.window, 2) - max(map(len, self._hypotheses))
+            if room < 1:
+                raise JaxbartError("A label fills the model's window; shorten it.")
+            excess_to_cut(len(words[0]), room, name, self._long)
+        pairs = [[words[0][:room], hypothesis] for hypothesis in self._hypotheses] or [words]
+        start = runtime.settings.options.get("decoder_start_token_id")
+        wrapped = (fitted(runtime, name, self._long, *pair) for pair in pairs)
+        return [read_by(runtime.config, tokens.ids, tokens.types, start) for tokens in wrapped]
+
+    def run(self, items: Iterable[list[Example]]) -> Iterator[Classification]:
+        for _, rows in run_passes(self._runtime, _label_logits, items, list, self._batch_size):
+            logits = rows[0]
+            if self._hypotheses:
+                against = np.stack(rows)[:, self._contradicts] if self._each_on_its_own else 0
+                logits = np.stack(rows)[:, self._entails] - against
+            total = (
+                np.logaddexp(logits, 0) if self._each_on_its_own else np.logaddexp.reduce(logits)
+            )
+            scores = zip(self._labels, np.exp(logits - total).tolist(), strict=True)
+            ranked = sorted(scores, key=lambda pair: -pair[1])
+            yield Classification(label=ranked[0][0], scores=dict(ranked))
+
+
+def _inference_labels(labels: Sequence[str]) -> tuple[int, int]:
+    """Where entailment is, and its opposite."""
+    entails = [i for i, x in enumerate(labels) if x.lower().startswith("entail")]
+    opposes = [i for i, x in enumerate(labels) if x.lower().startswith(("contra", "not_entail"))]
+    if not (entails and opposes):
+        raise JaxbartError(
+            f"This model's labels ({', '.join(labels)[:80]}) are not entailment and contradiction, "
+            "so it cannot take others; leave out labels, or use facebook/bart-large-mnli."
+        )
+    return entails[0], opposes[0]
+
+
+def _label_logits(params: Params, config: Config, hidden: Array, batch: Batch, _: Any) -> Array:
+    places = heads.summary_position(config, batch.last.present.sum(-1))
+    return heads.label_logits(params, config, hidden[jnp.arange(len(hidden)), places])

@@ -1,0 +1,70 @@
+"""One pass of the model over many examples, batched by length, for the tasks that do not decode."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array
+
+from jaxbart.config import Config
+from jaxbart.functional.ops import Ops
+from jaxbart.functional.params import Params
+from jaxbart.functional.transformer import final_states
+from jaxbart.tasks.runtime import Replica, Runtime
+from jaxbart.text.buckets import power_of_two_bucket, source_bucket
+from jaxbart.text.examples import Batch, Example, pad_examples
+
+# From a batch's final hidden states to an array with an entry for each row.
+Readout = Callable[[Params, Config, Array, Batch, Ops], Array]
+
+_BATCHES_SORTED = 16
+_TOKENS_PER_SEAT = 256  # Longer examples take several of a batch's seats, which bounds memory.
+
+
+def run_passes[Item](
+    runtime: Runtime,
+    readout: Readout,
+    items: Iterable[Item],
+    examples_of: Callable[[Item], Sequence[Example]],
+    batch_size: int,
+) -> Iterator[tuple[Item, list[np.ndarray]]]:
+    """Each item, in order, with the readout of each of its examples. Equal examples run once."""
+    [replica] = runtime.replicas(1)
+    for some in itertools.batched(items, _BATCHES_SORTED * batch_size):
+        examples = {_identity(x): x for item in some for x in examples_of(item)}
+        waiting, found = sorted(examples.values(), key=_length), {}
+        while waiting:
+            batch = _next_batch(replica, waiting, batch_size, len(examples))
+            rows = _read(replica.params, replica.ops, batch, config=replica.config, readout=readout)
+            for row in np.asarray(rows)[: len(waiting)]:
+                found[_identity(waiting.pop())] = row
+        for item in some:
+            yield item, [found[_identity(example)] for example in examples_of(item)]
+
+
+def _next_batch(replica: Replica, waiting: list[Example], batch_size: int, total: int) -> Batch:
+    """The longest examples, from the end of `waiting`."""
+    window, is_cheap = replica.config.max_position_embeddings, replica.ops.skips_long_padding
+    bucket = partial(source_bucket, window=window, padding_is_cheap=is_cheap)
+    seats = max(min(batch_size, batch_size * _TOKENS_PER_SEAT // bucket(_length(waiting[-1]))), 1)
+    rows = power_of_two_bucket(total, 1, seats)
+    chosen = waiting[: -rows - 1 : -1]
+    sides = [side for side in ("source", "target") if side in chosen[0]]
+    return pad_examples(chosen, rows, {x: bucket(max(len(e[x]) for e in chosen)) for x in sides})
+
+
+@partial(jax.jit, static_argnames=("config", "readout"))
+def _read(params: Params, ops: Ops, batch: Batch, *, config: Config, readout: Readout) -> Array:
+    hidden = final_states(params, config, batch.source, batch.target, ops=ops)
+    return readout(params, config, hidden, batch, ops.only(batch.last.present))
+
+
+def _length(example: Example) -> int:
+    return max(map(len, example.values()))
+
+
+def _identity(example: Example) -> Any:
+    return tuple(map(tuple, example.values()))

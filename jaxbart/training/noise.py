@@ -1,0 +1,130 @@
+"""BART's five ways to corrupt a document (Lewis et al. 2019, section 2.2).
+
+A noise is a function `(document, rng) -> document`, so the caller's generator decides every draw.
+None makes a document longer.
+
+    noisy = chain(SentencePermutation(), TextInfilling(mask_id))(document, np.random.default_rng(0))
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+from numpy.random import Generator
+
+__all__ = [
+    "Document",
+    "DocumentRotation",
+    "SentencePermutation",
+    "TextInfilling",
+    "TokenDeletion",
+    "TokenMasking",
+    "chain",
+]
+
+
+class Document(NamedTuple):
+    """Ids without special tokens, and the number of the sentence that each is in.
+
+    Sentences are found in the text, not by a full stop's id, which depends on the vocabulary.
+    """
+
+    tokens: Int[np.ndarray, " length"]
+    sentences: Int[np.ndarray, " length"]
+
+    @staticmethod
+    def of(sentences: Sequence[Sequence[int]]) -> "Document":
+        numbers = np.repeat(np.arange(len(sentences)), [len(ids) for ids in sentences])
+        return Document(np.concatenate(sentences), numbers)
+
+    def take(self, places: Int[np.ndarray, " kept"]) -> "Document":
+        return Document(self.tokens[places], self.sentences[places])
+
+
+Noise = Callable[[Document, Generator], Document]
+
+
+def chain(*noises: Noise) -> Noise:
+    return lambda document, rng: reduce(lambda noisy, noise: noise(noisy, rng), noises, document)
+
+
+def share_of(length: int, rate: float, rng: Generator) -> int:
+    """`rate * length`, rounded at random so that short documents lose their share too."""
+    return min(int(rate * length + rng.random()), length)
+
+
+@dataclass(frozen=True)
+class TokenMasking:
+    """Replace tokens by the mask, as BERT does."""
+
+    mask_id: int
+    rate: float = 0.3
+
+    def __call__(self, document: Document, rng: Generator) -> Document:
+        length = len(document.tokens)
+        hidden = rng.permutation(length) < share_of(length, self.rate, rng)
+        return document._replace(tokens=np.where(hidden, self.mask_id, document.tokens))
+
+
+@dataclass(frozen=True)
+class TokenDeletion:
+    """Remove tokens, leaving no sign of where they were."""
+
+    rate: float = 0.3
+
+    def __call__(self, document: Document, rng: Generator) -> Document:
+        length = len(document.tokens)
+        kept = rng.permutation(length) >= share_of(length, self.rate, rng)
+        return document.take(np.flatnonzero(kept))
+
+
+@dataclass(frozen=True)
+class TextInfilling:
+    """Replace spans of Poisson length by one mask each. An empty span inserts a mask."""
+
+    mask_id: int
+    rate: float = 0.3
+    mean_span: float = 3.0
+
+    def __call__(self, document: Document, rng: Generator) -> Document:
+        length = len(document.tokens)
+        spans = self._span_lengths(share_of(length, self.rate, rng), rng)
+        kept = length - spans.sum()
+        # Spans go in the gaps between the kept tokens, so they cannot overlap and hide too little.
+        gaps = np.sort(rng.choice(kept + 1, len(spans), replace=len(spans) > kept + 1))
+        hidden_before = np.concatenate([[0], spans.cumsum()])
+        places = np.arange(kept) + hidden_before[np.searchsorted(gaps, np.arange(kept), "right")]
+        starts = np.minimum(gaps + hidden_before[:-1], length - 1)
+        return Document(
+            np.insert(document.tokens[places], gaps, self.mask_id),
+            np.insert(document.sentences[places], gaps, document.sentences[starts]),
+        )
+
+    def _span_lengths(self, total: int, rng: Generator) -> Int[np.ndarray, " span"]:
+        spans: list[int] = []
+        while (left := total - sum(spans)) > 0:
+            spans.append(min(int(rng.poisson(self.mean_span)), left))
+        while len(spans) > total:  # More masks than hidden tokens would lengthen the document.
+            spans.remove(0)
+        return rng.permutation(np.array(spans, int))
+
+
+@dataclass(frozen=True)
+class SentencePermutation:
+    """Shuffle all the sentences."""
+
+    def __call__(self, document: Document, rng: Generator) -> Document:
+        ranks = rng.permutation(document.sentences.max(initial=0) + 1)
+        return document.take(np.argsort(ranks[document.sentences], kind="stable"))
+
+
+@dataclass(frozen=True)
+class DocumentRotation:
+    """Begin at a random token, and carry on from the end to the start."""
+
+    def __call__(self, document: Document, rng: Generator) -> Document:
+        length = len(document.tokens)
+        return document.take(np.roll(np.arange(length), -rng.integers(max(length, 1))))
