@@ -35,22 +35,31 @@ class Reply(NamedTuple):
 class Engine:
     """A fresh process that runs `model` with jaxbart, transformers or ctranslate2."""
 
-    def __init__(self, name: str, model: str, precision: str, **settings: Any) -> None:
+    def __init__(
+        self,
+        name: str,
+        model: str,
+        precision: str,
+        *,
+        job: str = "with",
+        environment: dict[str, str] | None = None,
+        **settings: Any,
+    ) -> None:
         self.name = name
         python = sys.executable if name == "jaxbart" else peers.interpreter()
         if name == "ctranslate2":
             model = str(peers.converted_for_ctranslate2(model, precision))
         settings |= {"model": model, "precision": precision, "threads": THREADS}
         self._process = subprocess.Popen(
-            [python, "-m", f"benchmarks.workers.with_{name}", json.dumps(settings)],
+            [python, "-m", f"benchmarks.workers.{job}_{name}", json.dumps(settings)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
             cwd=ROOT,
-            env=os.environ | CPU_ONLY,
+            env=os.environ | CPU_ONLY | (environment or {}),
         )
 
-    def summarize(self, texts: list[str], batch_size: int = 1, **options: Any) -> Reply:
+    def summarize(self, texts: list[Any], batch_size: int = 1, **options: Any) -> Reply:
         assert self._process.stdin
         assert self._process.stdout
         request = {"texts": texts, "batch_size": batch_size, "options": options}
@@ -70,6 +79,24 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self._process.kill()
         self._process.communicate()
+
+
+def take_turns(
+    engines: dict[str, Engine],
+    inputs: list[Any],
+    batch_size: int = 1,
+    *,
+    warm_up: list[Any],
+    **options: Any,
+) -> dict[str, list[Reply]]:
+    """Three rounds, once every engine has loaded and run `warm_up`."""
+    for engine in engines.values():
+        engine.summarize(warm_up, batch_size, **options)
+    rounds = [
+        {name: x.summarize(inputs, batch_size, **options) for name, x in engines.items()}
+        for _ in range(3)
+    ]
+    return {name: [replies[name] for replies in rounds] for name in engines}
 
 
 def peer_outputs(

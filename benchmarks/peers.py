@@ -8,13 +8,18 @@ from pathlib import Path
 from jaxbart.host import cache_home
 
 HOME = cache_home() / "benchmarks"
-REQUIREMENTS = ["torch==2.13.0", "transformers==5.27.1", "ctranslate2==4.9.4"]
+REQUIREMENTS = [
+    "torch==2.13.0",
+    "transformers==5.27.1",
+    "ctranslate2==4.9.4",
+    "sentencepiece==0.2.3",
+]
 
 
 def _base_python() -> str:
-    """Python 3.11 if there is one that runs, else ours."""
+    """Python 3.11 if there is one, else ours. Inside the project, pyenv would hide it."""
     found = shutil.which("python3.11")
-    runs = found and subprocess.run([found, "-V"], capture_output=True).returncode == 0
+    runs = found and subprocess.run([found, "-V"], capture_output=True, cwd="/").returncode == 0
     return found if found and runs else sys.executable
 
 
@@ -25,7 +30,7 @@ def interpreter() -> Path:
     wanted = "\n".join(REQUIREMENTS)
     if not (receipt.exists() and receipt.read_text() == wanted):
         print(f"Installing the peers in {folder}", file=sys.stderr)
-        subprocess.run([_base_python(), "-m", "venv", folder], check=True)
+        subprocess.run([_base_python(), "-m", "venv", "--clear", folder], check=True, cwd="/")
         subprocess.run([python, "-m", "pip", "install", "--quiet", *REQUIREMENTS], check=True)
         receipt.write_text(wanted)
     return python

@@ -1,29 +1,18 @@
 """How alike summaries are: to each other, and to those that people wrote."""
 
-import re
 import statistics
 
 from rouge_score.rouge_scorer import RougeScorer
 
 from benchmarks.workers.protocol import Output
+from jaxbart.text import metrics
 
 _ROUGES = {"rouge1": "ROUGE-1", "rouge2": "ROUGE-2", "rougeLsum": "ROUGE-Lsum"}
 
 
-def _one_sentence_per_line(text: str) -> str:
-    return re.sub(r"([.!?][\"']?) +", "\\1\n", text)
-
-
 def rouge(outputs: list[Output], highlights: list[str]) -> dict[str, float]:
-    scorer = RougeScorer(list(_ROUGES), use_stemmer=True)
-    scores = [
-        scorer.score(_one_sentence_per_line(target), _one_sentence_per_line(output["text"]))
-        for output, target in zip(outputs, highlights, strict=True)
-    ]
-    return {
-        title: 100 * statistics.mean(score[name].fmeasure for score in scores)
-        for name, title in _ROUGES.items()
-    }
+    found = metrics.rouge([output["text"] for output in outputs], [[x] for x in highlights])
+    return {title: found[name] for name, title in _ROUGES.items()}
 
 
 def rouge_l(outputs: list[Output], references: list[Output]) -> list[float]:

@@ -3,8 +3,11 @@ import shutil
 import hypothesis
 import jax
 import pytest
+from typer.testing import CliRunner
 
 import jaxbart
+from jaxbart.cli import startup
+from jaxbart.cli.app import app
 from tests.support import TINY
 
 hypothesis.settings.register_profile(
@@ -22,6 +25,18 @@ def tiny():
 def folder(tmp_path):
     """A copy of the tiny checkpoint, free to be changed."""
     return shutil.copytree(TINY, tmp_path / "model")
+
+
+@pytest.fixture
+def invoke(monkeypatch):
+    """Run a command in this process, where programs are already compiled, for what it prints."""
+    monkeypatch.setattr(startup, "keep_compiled_programs", lambda: None)
+
+    def run(*arguments, **settings):
+        arguments = list(map(str, arguments))
+        return CliRunner().invoke(app, arguments, catch_exceptions=False, **settings).stdout
+
+    return run
 
 
 @pytest.fixture

@@ -1,18 +1,38 @@
+import functools
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
+
+import jaxbart
 
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
 TINY = FIXTURES / "tiny-bart"
+FAMILIES = FIXTURES / "families"
+
+
+@functools.cache
+def family(name):
+    """A tiny model that fixtures/make_families.py made."""
+    return jaxbart.load(FAMILIES / name)
+
+
+def same_params(a, b):
+    return jax.tree.all(jax.tree.map(np.array_equal, a, b))
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
 
 
 def reference(name):
-    """What transformers gave; fixtures/make_references.py recorded it."""
+    """What transformers gave; a script in fixtures/ recorded it."""
     path = FIXTURES / name
     return dict(np.load(path)) if name.endswith(".npz") else json.loads(path.read_text())
 

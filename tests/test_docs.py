@@ -1,7 +1,10 @@
 import re
+import shlex
 
 import pytest
+import typer
 
+from jaxbart.cli.app import app
 from tests.support import ROOT, python
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -16,3 +19,17 @@ def examples(page):
 def test_a_pages_examples_run(page):
     run = python("-c", examples(page))
     assert run.returncode == 0, run.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_commands_parse_and_its_links_lead_somewhere(page):
+    text, commands = page.read_text(), typer.main.get_command(app).commands
+    for line in re.findall(r"^(?:\./run |.*\| )?jaxbart (.*)", "\n".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)), re.MULTILINE):
+        name, *arguments = shlex.split(line, comments=True)
+        assert commands[name].make_context(name, arguments).params
+    for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", text):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [heading.replace(" ", "-") for heading in headings], (path, anchor)

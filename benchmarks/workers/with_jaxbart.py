@@ -27,6 +27,9 @@ def load(model: str, precision: Precision, threads: int, wide: bool = False) -> 
         _ = loaded.module  # Its weights are plain float32, and decoding then reads those.
 
     def summarize(texts: list[str], batch_size: int, options: dict[str, Any]) -> list[Output]:
+        if loaded.config.labels:
+            labels = [x.label for x in loaded.classify(texts, batch_size=batch_size)]
+            return [{"tokens": [loaded.config.labels.index(x)], "text": x} for x in labels]
         results = loaded.generate(texts, batch_size=batch_size, long="truncate", **options)
         return [{"tokens": result.tokens, "text": result.text} for result in results]
 

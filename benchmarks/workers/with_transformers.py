@@ -1,4 +1,4 @@
-"""Summaries by transformers on PyTorch."""
+"""Generated texts, or labels, by transformers on PyTorch."""
 
 from typing import Any
 
@@ -13,8 +13,10 @@ def load(model: str, precision: str, threads: int) -> Summarize:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-    network = transformers.AutoModelForSeq2SeqLM.from_pretrained(model, dtype=precision)
-    window = network.config.max_position_embeddings
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    config = transformers.AutoConfig.from_pretrained(model)
+    network = getattr(transformers, config.architectures[0]).from_pretrained(model, dtype=precision)
+    window = getattr(config, "max_position_embeddings", None) or config.n_positions
 
     def summarize(texts: list[str], batch_size: int, options: dict[str, Any]) -> list[Output]:
         outputs = []
@@ -27,7 +29,12 @@ def load(model: str, precision: str, threads: int) -> Summarize:
                 return_tensors="pt",
             )
             with torch.inference_mode():
-                rows = network.generate(**batch, **options)[:, 1:].tolist()
+                if not network.can_generate():
+                    best = network(**batch).logits.argmax(-1).tolist()
+                    outputs += [{"tokens": [x], "text": config.id2label[x]} for x in best]
+                    continue
+                prompt = 1 if config.is_encoder_decoder else batch.input_ids.shape[1]
+                rows = network.generate(**batch, **options)[:, prompt:].tolist()
             for row in rows:
                 end = tokenizer.eos_token_id
                 tokens = row[: row.index(end) + 1] if end in row else row

@@ -1,12 +1,13 @@
 """`evaluate`: measure a model, or outputs that exist already, against references."""
 
 import json
-from typing import Annotated, Any
+from functools import partial
+from typing import Annotated, Any, Literal
 
 from jaxbart.cli import flags as groups
 from jaxbart.cli import startup
 from jaxbart.cli.display import with_progress
-from jaxbart.cli.flags import AnyLong, Files, TaskName, io_flag, model_flag, task_flag, with_flags
+from jaxbart.cli.flags import LONG_HELP, Files, TaskName, io_flag, model_flag, task_flag, with_flags
 from jaxbart.errors import JaxbartError, require_choice
 from jaxbart.text.files import require_readable
 from jaxbart.text.records import Field, Record, read_records
@@ -20,7 +21,10 @@ _FIELDS = {
 }
 
 
-def _running(long: AnyLong = "error", task: TaskName = None) -> None: ...
+def _running(
+    long: Annotated[Literal["error", "truncate", "chunk"] | None, io_flag(LONG_HELP)] = None,
+    task: TaskName = None,
+) -> None: ...
 
 
 @with_flags(_running, groups.loading, groups.batching, groups.decoding)
@@ -65,11 +69,10 @@ def evaluate(
             names or ["rouge", "bleu"], outputs, references_of(records, "squad" in names)
         )
     else:
-        from jaxbart.tasks import evaluate as evaluation
+        from jaxbart.tasks.evaluate import Evaluation, chosen_metrics
 
         runtime = startup.load_runtime(flags | {"model": model})
-        fitting = evaluation.default_metrics(runtime)
-        names, (source, pair, target) = names or fitting, _FIELDS[runtime.config.head]
+        names, (source, pair, target) = chosen_metrics(runtime, names), _FIELDS[runtime.config.head]
         if not runtime.config.has_encoder and names == ["perplexity"] and not target_field:
             fields = [Field(source_field or "text", "--source-field")]
         else:
@@ -77,11 +80,6 @@ def evaluate(
             fields += [Field(x, "--pair-field") for x in [pair_field or pair] if x]
             fields += [Field(target_field or target, "--target-field", is_text=False)]
         records = read(*fields)
-        found = evaluation.evaluate(
-            runtime,
-            records,
-            names,
-            startup.task_settings(flags),
-            lambda outcomes, stage: with_progress(outcomes, stage, len(records)),
-        )
+        watch = partial(with_progress, total=len(records))
+        found = Evaluation(runtime, records, startup.task_settings(flags), watch).measure(names)
     print(json.dumps({"rows": len(records)} | found))

@@ -14,6 +14,7 @@ from jaxbart.cli.display import progress_bar
 from jaxbart.cli.flags import panel, with_flags
 from jaxbart.cli.startup import keep_compiled_programs
 from jaxbart.errors import JaxbartError
+from jaxbart.host import reuse_freed_memory
 from jaxbart.recipe import Recipe, plain_type, read_recipe
 from jaxbart.storage import require_unused
 from jaxbart.text.files import require_readable
@@ -49,6 +50,7 @@ def train(
     recipe = read_recipe(config, flags)
     for path in (*recipe.train, *recipe.valid):
         require_readable(path)
+    reuse_freed_memory()
 
     from jaxbart.training import loop
 

@@ -19,7 +19,7 @@ Names = Mapping[str, str | tuple[str, ...]]
 
 @dataclass(frozen=True)
 class Stored:
-    """A parameter of `shape`, kept in files as the tensors `names` joined along their first axis."""
+    """A parameter of `shape`, kept as the tensors `names` joined along their first axis."""
 
     names: tuple[str, ...]
     shape: tuple[int, ...]

@@ -56,7 +56,7 @@ class Batch:
         return any(self._jobs)
 
     def admit(self, job: Job) -> None:
-        """Take in a source or a prompt, alone so that no neighbour pads it, and start its search."""
+        """Read a source or prompt, alone so that no neighbour pads it, and start its search."""
         seat = np.int32(self._jobs.index(None))
         self._jobs[seat] = job
         params, config, ops = self._replica.params, self._replica.config, self._replica.ops

@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from jaxbart.errors import blamed_on
+from jaxbart.errors import JaxbartError, blamed_on
 from jaxbart.tasks.answer import Answerer
 from jaxbart.tasks.classify import Classifier
 from jaxbart.tasks.generation import Generation
 from jaxbart.tasks.runtime import Runtime
 from jaxbart.tasks.score import Scorer
-from jaxbart.tasks.task import Task
+from jaxbart.tasks.task import Task, configured
 from jaxbart.text import metrics
 from jaxbart.text.records import Record
 
@@ -18,64 +19,73 @@ from jaxbart.text.records import Record
 Watch = Callable[[Iterable[Any], str], Iterable[Any]]
 
 
-def default_metrics(runtime: Runtime) -> list[str]:
+_FITTING = {
+    "language": ["rouge", "bleu", "perplexity", "accuracy", "squad"],
+    "classifier": ["accuracy"],
+    "span": ["squad", "accuracy", "rouge", "bleu"],
+}
+
+
+def chosen_metrics(runtime: Runtime, asked: Sequence[str]) -> list[str]:
     runtime.require_head("evaluate", "language", "classifier", "span")
-    if runtime.config.head != "language":
-        return ["accuracy" if runtime.config.head == "classifier" else "squad"]
-    return ["rouge", "bleu", "perplexity"] if runtime.config.has_encoder else ["perplexity"]
+    config, fitting = runtime.config, _FITTING[runtime.config.head]
+    for name in set(asked) - set(fitting):
+        raise JaxbartError(f"This model cannot be measured by {name}; use {' or '.join(fitting)}.")
+    if config.head != "language":
+        return list(asked) or fitting[:1]
+    return list(asked) or (fitting[:3] if config.has_encoder else ["perplexity"])
 
 
-def evaluate(
-    runtime: Runtime,
-    records: Sequence[Record],
-    names: Sequence[str],
-    options: dict[str, Any],
-    watch: Watch,
-) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Evaluation:
     """A record's last value is its reference, unless that is its only one."""
 
-    def outcomes(task: Task[Any, Any], stage: str, input_of: Callable[[Any], Any]) -> list[Any]:
-        items = [task.prepare(input_of(record.values), record.place) for record in records]
-        return list(watch(task.run(items), stage))
+    runtime: Runtime
+    records: Sequence[Record]
+    options: dict[str, Any]
+    watch: Watch
 
-    def chosen(*wanted: str) -> dict[str, Any]:
-        return {name: options[name] for name in wanted if name in options}
+    def measure(self, names: Sequence[str]) -> dict[str, Any]:
+        found = {}
+        if compared := [name for name in names if name != "perplexity"]:
+            references = metrics.references_of(self.records, are_answers="squad" in names)
+            if self.runtime.config.labels:
+                references = [
+                    self._labels(*row) for row in zip(self.records, references, strict=True)
+                ]
+            found = metrics.compare(compared, self._outputs(), references)
+        return found | ({"perplexity": self._perplexity()} if "perplexity" in names else {})
 
-    def inputs(values: Sequence[Any]) -> Any:
-        return values[0] if len(values) <= 2 else values[:2]
+    def _labels(self, record: Record, given: list[str]) -> list[str]:
+        with blamed_on(record.place):
+            return [metrics.known_label(label, self.runtime.config.labels) for label in given]
 
-    compared = [name for name in names if name != "perplexity"]
-    references = (
-        metrics.references_of(records, "squad" in names) if len(records[0].values) > 1 else []
-    )
-    found: dict[str, Any] = {}
-    if compared and runtime.config.head == "classifier":
-        classifier = Classifier(runtime, **chosen("long", "batch_size"))
-        labels = runtime.config.labels
-        for record, gold in zip(records, references, strict=True):
-            with blamed_on(record.place):
-                gold[:] = [metrics.known_label(label, labels) for label in gold]
-        found = metrics.compare(
-            compared, [x.label for x in outcomes(classifier, "Classifying", inputs)], references
+    def _outputs(self) -> list[str]:
+        runtime, head = self.runtime, self.runtime.config.head
+        inputs = [x.values[:2] if len(x.values) > 2 else x.text for x in self.records]
+        if head == "classifier":
+            classifier = configured(Classifier, runtime, self.options)
+            return [x.label for x in self._run(classifier, inputs, "Classifying")]
+        if head == "span":
+            answerer = configured(Answerer, runtime, self.options)
+            return [x.answer for x in self._run(answerer, inputs, "Answering")]
+        return [
+            x.text.strip()
+            for x in self._run(Generation(runtime, **self.options), inputs, "Generating")
+        ]
+
+    def _perplexity(self) -> float:
+        """Of the first reference given its source, or of a text, which may be of any length."""
+        inputs: list[Any] = [record.text for record in self.records]
+        if len(self.records[0].values) > 1:
+            references = metrics.references_of(self.records, are_answers=False)
+            inputs = [(text, golds[0]) for text, golds in zip(inputs, references, strict=True)]
+        long = self.options.get("long", "error" if self.runtime.config.has_encoder else "chunk")
+        scored = self._run(
+            Scorer(self.runtime, long=long, task=self.options.get("task")), inputs, "Scoring"
         )
-    elif compared and runtime.config.head == "span":
-        answers = outcomes(Answerer(runtime, **chosen("batch_size")), "Answering", inputs)
-        found = metrics.compare(compared, [x.answer for x in answers], references)
-    elif compared:
-        results = outcomes(Generation(runtime, **options), "Generating", inputs)
-        found = metrics.compare(compared, [x.text.strip() for x in results], references)
-    if "perplexity" in names:
-        # An encoder cannot score in parts, while a decoder needs them for a long text.
-        long = options.get("long", "error") if runtime.config.has_encoder else "chunk"
-        scorer = Scorer(
-            runtime,
-            long="error" if long == "chunk" and runtime.config.has_encoder else long,
-            **chosen("task"),
-        )
-        golds = iter(references)
-        scored = outcomes(
-            scorer, "Scoring", lambda x: (x[0], next(golds)[0]) if references else x[0]
-        )
-        tokens = max(sum(len(x.tokens) for x in scored), 1)
-        found["perplexity"] = math.exp(-sum(x.score for x in scored) / tokens)
-    return found
+        return math.exp(-sum(x.score for x in scored) / max(sum(len(x.tokens) for x in scored), 1))
+
+    def _run(self, task: Task[Any, Any], inputs: Sequence[Any], stage: str) -> list[Any]:
+        items = [task.prepare(x, row.place) for x, row in zip(inputs, self.records, strict=True)]
+        return list(self.watch(task.run(items), stage))

@@ -37,7 +37,7 @@ def follow(tokens: Array, source: Array, mask_id: int) -> tuple[Cursor, Int[Arra
 
 @pytree
 class KeepToSource:
-    """A logits processor. Copied tokens keep their probability, which tells how well a span fits."""
+    """A logits processor. Copied tokens keep their probability, which shows how a span fits."""
 
     mask_id: int
     special_ids: Int[Array, " id"]

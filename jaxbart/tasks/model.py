@@ -23,7 +23,7 @@ from jaxbart.tasks.runtime import SUMMARIES, Runtime
 from jaxbart.tasks.score import Likelihood, Scorer
 from jaxbart.tasks.sources import CUT_OR_REFUSE, Long, Source, prompt_ids, source_parts
 from jaxbart.tasks.step import precision_of
-from jaxbart.tasks.task import prepared, run_all
+from jaxbart.tasks.task import configured, prepared, run_all
 from jaxbart.tasks.trace import Trace, trace
 
 Pair = tuple[str, str]
@@ -58,7 +58,7 @@ class Model:
 
     @property
     def params(self) -> Params:
-        """The weights, for `jaxbart.functional`, `jaxbart.training` and `jaxbart.generate_tokens`."""
+        """The weights, for the pure functions of `jaxbart.functional` and `jaxbart.training`."""
         return self._runtime.params
 
     @property
@@ -107,33 +107,33 @@ class Model:
 
     def fill_mask(self, texts: str | Iterable[str], **settings: Any) -> list[Filling]:
         """The `top_k` candidates for each `<mask>`: tokens from an encoder, and spans from BART."""
-        return run_all(MaskFiller(self._runtime, **settings), texts)
+        return run_all(configured(MaskFiller, self._runtime, settings), texts)
 
     def classify(self, texts: str | Iterable[str | Pair], **settings: Any) -> list[Classification]:
         """Label each text or pair. With `labels`, an entailment model chooses among those."""
-        return run_all(Classifier(self._runtime, **settings), texts)
+        return run_all(configured(Classifier, self._runtime, settings), texts)
 
     def answer(self, pairs: Iterable[Pair], **settings: Any) -> list[Answer]:
-        """For each (question, context), the span that answers it. A context may be of any length."""
-        return run_all(Answerer(self._runtime, **settings), pairs, "pairs")
+        """For each (question, context), the span that answers it. Contexts may be long."""
+        return run_all(configured(Answerer, self._runtime, settings), pairs, "pairs")
 
     def embed(self, texts: str | Iterable[str], **settings: Any) -> Float[np.ndarray, "text model"]:
         """A vector for each text, by `pooling` its final hidden states."""
-        vectors = run_all(Embedder(self._runtime, **settings), texts)
+        vectors = run_all(configured(Embedder, self._runtime, settings), texts)
         return np.array(vectors, np.float32).reshape(-1, self.config.d_model)
 
     def score(self, texts: str | Iterable[str | Pair], **settings: Any) -> list[Likelihood]:
         """The log-likelihood of each text, or of the target in each (source, target)."""
-        return run_all(Scorer(self._runtime, **settings), texts)
+        return run_all(configured(Scorer, self._runtime, settings), texts)
 
     def trace(
         self, text: str, target: str | None = None, *, candidates: int = 5, **options: Any
     ) -> Trace:
-        """Attention weights, hidden states and each step's best tokens. A missing target is generated."""
+        """Attention, hidden states and each step's best tokens. A missing target is generated."""
         return trace(self._runtime, text, target, candidates, options)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write a new folder that `load` opens, as `transformers` does if it has the architecture."""
+        """Write a new folder for `load`, and for `transformers` if it has the architecture."""
         if precision_of(self.params) != "float32":
             raise JaxbartError("Only float32 weights are saved; load the model in float32.")
         write_checkpoint(Path(folder), self._runtime.checkpoint)

@@ -109,8 +109,8 @@ class Runtime:
         """No task ever runs on a head that was not trained."""
         if self.config.head not in heads:
             raise JaxbartError(
-                f"This checkpoint has no trained head for {task}; it can {_TASKS[self.config.head]}. "
-                f"For {task}, use a model such as {_EXAMPLES[heads[0]]}."
+                f"This checkpoint has no trained head for {task}; it can "
+                f"{_TASKS[self.config.head]}. For {task}, use a model such as {_EXAMPLES[heads[0]]}."
             )
 
     @property

@@ -64,7 +64,7 @@ def fitted(runtime: Runtime, name: str, long: Long, *texts: Sequence[int]) -> Wr
 def source_parts(
     runtime: Runtime, source: Source, name: str, long: Long, prefix: str = ""
 ) -> list[list[int]]:
-    """An encoder's input: one part, unless `long` is "chunk". Each begins with the task's `prefix`."""
+    """An encoder's input: one part, unless `long` is "chunk". Each begins with `prefix`."""
     ids, window = _ids(runtime, source, name, prefix), runtime.window
     if len(ids) > window and long == "chunk" and isinstance(source, str):
         tokenizer = runtime.tokenizer

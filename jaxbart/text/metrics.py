@@ -46,7 +46,7 @@ def known_label(label: str, labels: Sequence[str]) -> str:
 
 
 def rouge(outputs: Sequence[str], references: References) -> dict[str, Any]:
-    """Stemmed F-measures against the best reference. rougeLsum is the papers' ROUGE-L, by sentence."""
+    """Stemmed F-measures against the best reference. rougeLsum is the papers' ROUGE-L."""
     from rouge_score.rouge_scorer import RougeScorer
 
     def by_line(text: str) -> str:

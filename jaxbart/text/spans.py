@@ -36,7 +36,7 @@ def context_windows(
 
 
 def gold_answers(answers: Any) -> list[tuple[str, int | None]]:
-    """Each answer and its first character, from a text, SQuAD's `text` and `answer_start`, or lists."""
+    """Each answer and its start, from a text, SQuAD's `text` and `answer_start`, or lists."""
     if isinstance(answers, list):
         return [found for answer in answers for found in gold_answers(answer)]
     text, start = (

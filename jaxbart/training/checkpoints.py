@@ -67,7 +67,7 @@ class Checkpoints:
             raise cannot_write(self._folder / str(int(state.step)), error) from None
 
     def restore(self, step: int, like: TrainState) -> tuple[TrainState, dict[str, Any]]:
-        """The state with the shardings of `like`, whatever it was saved with; the data's position."""
+        """The state, sharded as `like` is, whatever it was saved with; and the data's position."""
         position = self._progress(step)["data"]
         params = self._read(step, "params", ocp.args.StandardRestore(like.params))
         moments = jax.tree.map(_abstract, _optimizer_item(like))
@@ -117,7 +117,7 @@ def _valid_loss(metrics: dict[str, float]) -> float:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """Orbax logs routine events as warnings, and a failure with its traceback as well as raising."""
+    """Orbax logs routine events as warnings, and the traceback of each error that it raises."""
     loggers = {logger: logger.level for logger in map(logging.getLogger, ("absl", "asyncio"))}
     for logger in loggers:
         logger.setLevel(logging.CRITICAL)

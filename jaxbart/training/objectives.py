@@ -64,7 +64,8 @@ class Objective:
             yield example
         if self._too_long:
             action = "cut" if self.recipe.long == "truncate" else "skipped"
-            message = f"{action} {self._too_long:,} texts of over {self.limit:,} tokens in {', '.join(paths)}."
+            texts = f"{self._too_long:,} texts of over {self.limit:,} tokens"
+            message = f"{', '.join(paths)}: {action} {texts}."
             warnings.warn(message, TruncationWarning, stacklevel=2)
 
     def drawn(self, stored: Any, rng: np.random.Generator) -> Example:

@@ -43,7 +43,7 @@ class Run:
 
     @contextmanager
     def opened(self, recipe: Recipe, *, leads: bool) -> Iterator[None]:
-        """Begin the run, or check that `recipe` continues it. Only the process that `leads` writes."""
+        """Begin the run, or check that `recipe` continues it. The process that `leads` writes."""
         described = {
             VERSION_KEY: FORMAT_VERSION,
             "recipe": _deciding(recipe),

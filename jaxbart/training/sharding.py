@@ -4,10 +4,12 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxbart.errors import JaxbartError
 from jaxbart.recipe import Recipe
+from jaxbart.training.steps import TrainState
 
 _AXIS = "devices"
 
@@ -39,6 +41,17 @@ class Placement:
             return NamedSharding(self._mesh, PartitionSpec(*[None] * int(np.argmax(sizes)), _AXIS))
 
         return jax.tree.map(split_longest_axis, state)
+
+    def new_state(
+        self, params: Any, optimizer: optax.GradientTransformation, seed: int
+    ) -> TrainState:
+        """Each part of the optimiser's state is made where it belongs, and is never whole."""
+
+        def create(params: Any) -> TrainState:
+            return TrainState.create(params, optimizer, jax.random.key(seed))
+
+        shardings = self.of_state(jax.eval_shape(create, params))
+        return jax.jit(create, out_shardings=shardings, donate_argnums=0)(self.put_state(params))
 
     def put_state[Tree](self, state: Tree) -> Tree:
         return jax.tree.map(_put, state, self.of_state(state))

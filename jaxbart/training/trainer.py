@@ -18,7 +18,7 @@ from jaxbart.training.optimizers import optimizer_for, schedule_for
 from jaxbart.training.result import frozen_part, trainable
 from jaxbart.training.run import Run
 from jaxbart.training.sharding import Placement
-from jaxbart.training.steps import TrainState, eval_step, train_step
+from jaxbart.training.steps import eval_step, train_step
 
 
 class Trainer:
@@ -62,15 +62,7 @@ class Trainer:
         )
 
         optimizer = optimizer_for(recipe, config)
-
-        def create(params: Any) -> TrainState:
-            return TrainState.create(params, optimizer, jax.random.key(recipe.seed))
-
-        abstract = jax.eval_shape(create, params)
-        shardings = placement.of_state(abstract)
-        self.state = jax.jit(create, out_shardings=shardings, donate_argnums=0)(
-            placement.put_state(params)
-        )
+        self.state = placement.new_state(params, optimizer, recipe.seed)
         if checkpoints.steps:
             self.state, position = checkpoints.restore(checkpoints.steps[-1], self.state)
             self._batches.set_state(position)
@@ -84,7 +76,7 @@ class Trainer:
                 precision=recipe.precision,
                 remat=recipe.remat,
             ),
-            out_shardings=(shardings, placement.replicated),
+            out_shardings=(placement.of_state(self.state), placement.replicated),
             donate_argnums=0,
         )
         evaluate = partial(eval_step, config=config, precision=recipe.precision)

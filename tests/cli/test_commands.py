@@ -6,13 +6,10 @@ import subprocess
 import sys
 
 import pytest
-from typer.testing import CliRunner
 
-from jaxbart.cli import job
 from jaxbart.cli.app import app
-from jaxbart.cli.display import print_results
 from jaxbart.decoding.defaults import SUPPORTED
-from jaxbart.tasks.results import Result
+from jaxbart.text.tokenizer import Tokenizer
 from tests.support import ROOT, TINY, python, reference
 
 GENERATION = reference("generation.json")
@@ -28,15 +25,8 @@ def rows(tmp_path):
 
 
 @pytest.fixture
-def invoke(tiny, monkeypatch):
-    """Run a command in this process, where the programs are already compiled."""
-    monkeypatch.setattr(job, "_load", lambda *_: tiny)
-
-    def run(*arguments, **settings):
-        arguments = list(map(str, arguments))
-        return CliRunner().invoke(app, arguments, catch_exceptions=False, **settings).stdout
-
-    return run
+def invoke(invoke):
+    return lambda *arguments, **settings: invoke(*arguments, f"--model={TINY}", **settings)
 
 
 def expressible_as_flags(case):
@@ -72,10 +62,9 @@ def test_standard_input_and_log_probs(invoke, tiny):
     assert line["log_probs"] == tiny.generate("Tide")[0].log_probs
 
 
-def test_a_result_stays_on_one_line_and_cannot_drive_the_terminal(capsys):
-    result = Result(text="[red]a\nb\x1b[2J", tokens=[], log_probs=[], finish_reason="eos")
-    print_results([(result, None)], 1, as_jsonl=False, log_probs=False)
-    assert capsys.readouterr().out == "[red]a b [2J\n"
+def test_a_result_stays_on_one_line_and_cannot_drive_the_terminal(invoke, monkeypatch):
+    monkeypatch.setattr(Tokenizer, "decode", lambda *_: "[red]a\nb\x1b[2J")
+    assert invoke("generate", "-", input="Tide") == "[red]a b [2J\n"
 
 
 @pytest.mark.parametrize(
@@ -83,7 +72,8 @@ def test_a_result_stays_on_one_line_and_cannot_drive_the_terminal(capsys):
     [
         (["-"], " ", "standard input is empty"),
         (["missing.txt", "--model=./also/missing"], "", "Cannot read missing.txt"),
-        (["-"], '{"text": "a"}\n{"text": "' + "x" * 200 + '"}', "line 2 has 202 tokens"),
+        (["-", "--long=error"], '\n{"text": "' + "x" * 200 + '"}', "line 2 has 202 tokens"),
+        (["-", "--field=body"], '{"text": "a"}\n{"text": "b"}', "line 1 has no field 'body'"),
         (["-", "--num-beams=0"], "a", "num_beams must be"),
         (["-", "--suppress-tokens=a,b"], "a", "--suppress-tokens takes ids"),
         (["-", "--stream", "--format=jsonl"], "a", "plain text"),

@@ -68,7 +68,13 @@ def test_an_output_that_copies_takes_fewer_passes_and_ends_early(beams):
 
         plan = make_plan(chosen, draft_length)
         cache = (jnp.zeros((1, plan.slots, 6)), 0)
-        state = loop.begin(plan, cache, jnp.arange(2, 40)[None], jax.random.key(0)[None])
+        state = loop.begin(
+            plan,
+            cache,
+            loop.shared_prompts(plan, 1),
+            jnp.arange(2, 40)[None],
+            jax.random.key(0)[None],
+        )
         return loop.run(counting_step, plan, state, lambda x: ~x.search.done.all(), 1).cache[1]
 
     assert (passes(0), passes(3)) == (13, 4)

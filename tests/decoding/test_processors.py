@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from jaxbart.decoding import History
-from jaxbart.decoding.processors import TopK, processors_for
+from jaxbart.decoding.processors import TopK, processors_for, resolve_bounds
 from tests.decoding.toy import options
 from tests.support import reference
 
@@ -17,7 +17,7 @@ EXPECTED = reference("processors.json")
 def process(settings, history=(1,), source=()):
     tokens, source = (jnp.array([*ids, -1, -1, -1]) for ids in (history, source))
     scores = jnp.array(EXPECTED["scores"])
-    for processor in processors_for(options(**settings)):
+    for processor in resolve_bounds(processors_for(options(**settings)), 1):
         scores = processor(scores, History(tokens, jnp.int32(len(history)), source))
     return scores
 

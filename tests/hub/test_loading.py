@@ -8,8 +8,9 @@ from safetensors.numpy import load_file, save_file
 
 import jaxbart
 from jaxbart import JaxbartError
+from jaxbart.hub.families.bart import BART
 from jaxbart.hub.weights import load_params
-from tests.support import TINY
+from tests.support import TINY, same_params
 
 TENSORS = load_file(TINY / "model.safetensors")
 SHARED, FC1 = "model.shared.weight", "model.encoder.layers.1.fc1.weight"
@@ -26,10 +27,6 @@ def load_with(folder, tensors):
 
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def same_params(a, b):
-    return jax.tree.all(jax.tree.map(np.array_equal, a, b))
 
 
 def shard(folder):
@@ -80,7 +77,9 @@ def test_weights_are_stored_as_float16_only_if_no_bit_changes(tiny, folder, valu
     tensors = {name: x.astype(np.float16).astype(np.float32) for name, x in TENSORS.items()}
     tensors[FC1][-1, -1] = value
     save_file(tensors, folder / "model.safetensors")
-    compact, wide = (load_params(folder, tiny.config, "float32", compact=x) for x in (True, False))
+    compact, wide = (
+        load_params(folder, BART, tiny.config, "float32", compact=x) for x in (True, False)
+    )
     assert compact["embedding"]["weight"].dtype == stored
     assert same_params(compact, wide)
 
@@ -146,8 +145,10 @@ def test_a_missing_file_is_named(folder, name, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "t5"}, "'t5' model"),
-        ({"architectures": ["BartForSequenceClassification"]}, "loads BartForConditional"),
+        ({"model_type": "llama"}, "'llama' model. jaxbart loads bart, mbart"),
+        ({"architectures": ["BartForCausalLM"]}, "loads BartForConditional"),
+        ({"architectures": ["BartForSequenceClassification"]}, "lacks classification_head"),
+        ({"jaxbart_format": 2}, "upgrade jaxbart"),
         ({"tie_word_embeddings": False}, "tie_word_embeddings"),
         ({"d_model": "32"}, "config.json: d_model must be"),
         ({"encoder_layers": 1}, "no place for encoder.layers.1"),

@@ -160,7 +160,7 @@ def test_long_input_is_refused_or_cut_with_a_warning(tiny):
         ([[0, 300]], {}, "id 300, outside"),
         ([None], {}, "must be text or a list"),
         ([[[1], [2, 3]]], {}, "must be text or a list"),
-        (None, {}, "a list of texts"),
+        (None, {}, "texts must be a list"),
         (["a"], {"suppress_tokens": [300]}, "suppress_tokens holds the id 300"),
         (["a"], {"max_length": 162}, "160 positions"),
         (["a"], {"batch_size": 0}, "batch_size must be"),

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from jaxbart import JaxbartError
 from jaxbart.text.buckets import source_bucket
-from jaxbart.text.tokenizer import read_tokenizer
+from jaxbart.text.tokenizer_files import read_tokenizer
 from tests.support import TINY, reference
 
 TOKENIZER = read_tokenizer(TINY)

@@ -1,0 +1,41 @@
+"""Train steps by jaxbart, as `jaxbart train` takes them."""
+
+from functools import partial
+from typing import Any
+
+from benchmarks.workers.protocol import Output, Summarize, serve
+from jaxbart import __version__
+from jaxbart.host import reuse_freed_memory
+
+
+def load(model: str, precision: str, threads: int) -> Summarize:
+    reuse_freed_memory()
+    import jax
+
+    from jaxbart import training
+    from jaxbart.hub.checkpoint import read_checkpoint
+    from jaxbart.training.sharding import Placement
+
+    start, optimizer = read_checkpoint(model), training.adamw(5e-5)
+    config, start_token = start.settings.config, start.settings.start_token
+    state = Placement(full=False).new_state(start.params, optimizer, seed=0)
+    del start
+    step = jax.jit(
+        partial(training.train_step, config=config, optimizer=optimizer), donate_argnums=0
+    )
+
+    def learn(batches: list[Any], batch_size: int, options: dict[str, Any]) -> list[Output]:
+        nonlocal state
+        losses = []
+        for sources, targets in batches:
+            state, metrics = step(
+                state, training.seq2seq_batch(config, sources, targets, start_token)
+            )
+            losses.append({"loss": float(metrics["loss"])})
+        return losses
+
+    return learn
+
+
+if __name__ == "__main__":
+    serve(load, __version__)

@@ -1,0 +1,125 @@
+"""Do published checkpoints of every family give the answers of transformers?
+
+python -m experiments.families DATA_FOLDER
+"""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxbart
+from benchmarks import peers
+from benchmarks.articles import EXAMPLE
+from benchmarks.engines import ROOT
+from benchmarks.report import Table, report
+from experiments.commands import folders, read_rows
+from jaxbart.storage import write_json
+from jaxbart.tasks.answer import LONGEST_ANSWER, best_answer
+from jaxbart.text import metrics
+from jaxbart.text.spans import STRIDE, WINDOW
+
+MNLI, SQUAD = "facebook/bart-large-mnli", "distilbert/distilbert-base-cased-distilled-squad"
+MODELS = [
+    "google-bert/bert-base-uncased",
+    "FacebookAI/roberta-base",
+    SQUAD,
+    MNLI,
+    "openai-community/gpt2",
+    "google-t5/t5-small",
+    "google/flan-t5-small",
+]
+TEXTS = [
+    "summarize: " + EXAMPLE.read_text()[:900],
+    "translate English to German: Naïve cafés open at 9.",
+]
+DECODINGS = [
+    {"max_new_tokens": 24},
+    {"max_new_tokens": 24, "num_beams": 4, "no_repeat_ngram_size": 2},
+]
+TOLERANCE = 1e-3
+
+
+def from_peer(out: Path, function: str, model: str, **arguments: Any) -> Any:
+    """Kept in `out`, since it takes minutes and never changes."""
+    kept = out / f"{function}-{model.replace('/', '--')}.json"
+    if not kept.exists():
+        command = [str(peers.interpreter()), "-m", "experiments.peer", function]
+        request = json.dumps({"model": model, **arguments})
+        run = subprocess.run(
+            command, input=request, stdout=subprocess.PIPE, text=True, check=True, cwd=ROOT
+        )
+        write_json(kept, {"found": json.loads(run.stdout)})
+    return json.loads(kept.read_text())["found"]
+
+
+def compare_model(out: Path, name: str) -> dict[str, Any]:
+    expected, model = (
+        from_peer(out, "forward", name, texts=TEXTS, decodings=DECODINGS),
+        jaxbart.load(name),
+    )
+    same = [model.tokenize(text) == x["ids"] for text, x in zip(TEXTS, expected, strict=True)]
+    for index, options in enumerate(DECODINGS if model.config.head == "language" else []):
+        results = zip(model.generate(TEXTS, **options), expected, strict=True)
+        same += [ours.tokens == theirs["generated"][index] for ours, theirs in results]
+    ids, theirs = np.array(expected[0]["ids"]), np.array(expected[0]["logits"])
+    inputs = [ids, np.array([2 if name == MNLI else 0, *ids[:-1]])][: len(model.config.sides)]
+    logits = np.asarray(jax.jit(lambda module: module(*inputs))(model.module))
+    difference = abs(logits[..., :: 97 if logits.shape[-1] > 97 else 1] - theirs).max()
+    return {
+        "largest difference of logits": f"{difference:.1e}",
+        "agrees": all(same) and bool(difference < TOLERANCE),
+    }
+
+
+def compare_mnli(out: Path, rows: list[dict[str, Any]]) -> dict[str, Any]:
+    pairs = [(row["premise"], row["hypothesis"]) for row in rows]
+    ours = [x.label for x in jaxbart.load(MNLI).classify(pairs)]
+    return _scores(
+        "accuracy", ours, from_peer(out, "labels", MNLI, pairs=pairs), [[x["label"]] for x in rows]
+    )
+
+
+def compare_squad(out: Path, rows: list[dict[str, Any]]) -> dict[str, Any]:
+    pairs = [(row["question"], row["context"]) for row in rows]
+    readings = from_peer(out, "readings", SQUAD, pairs=pairs, window=WINDOW, stride=STRIDE)
+    theirs = [
+        best_answer(
+            context, [(np.array(x), offsets) for x, offsets in windows], LONGEST_ANSWER
+        ).answer
+        for (_, context), windows in zip(pairs, readings, strict=True)
+    ]
+    ours = [x.answer for x in jaxbart.load(SQUAD).answer(pairs)]
+    return _scores("squad", ours, theirs, [row["answers"]["text"] for row in rows])
+
+
+def _scores(
+    metric: str, ours: list[str], theirs: list[str], references: list[list[str]]
+) -> dict[str, Any]:
+    a, b = (metrics.compare([metric], outputs, references) for outputs in (ours, theirs))
+    identical = f"{sum(x == y for x, y in zip(ours, theirs, strict=True))} of {len(ours)}"
+    return {f"{name}, ours and theirs": [a[name], b[name]] for name in a} | {
+        "identical": identical,
+        "agrees": a == b,
+    }
+
+
+def main() -> None:
+    data, out = folders(__doc__, "families")
+    table: Table = {}
+    for name in MODELS:
+        table[name] = compare_model(out, name)
+        print(name, table[name], file=sys.stderr)
+    table["MNLI"] = compare_mnli(out, read_rows(data / "mnli.jsonl")[:500])
+    table["SQuAD"] = compare_squad(out, read_rows(data / "squad.jsonl"))
+    report("families", {}, table)
+    if differing := [name for name, column in table.items() if not column["agrees"]]:
+        sys.exit(f"Different from transformers: {', '.join(differing)}")
+
+
+if __name__ == "__main__":
+    main()

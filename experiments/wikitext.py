@@ -1,0 +1,80 @@
+"""Pretrain a small BART on WikiText-2 with each noise. Does it read its input?
+
+python -m experiments.wikitext DATA_FOLDER
+"""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from matplotlib.figure import Figure
+
+import jaxbart
+from benchmarks.machine import describe_cpu
+from benchmarks.report import Table, report
+from experiments.commands import folders, train
+from jaxbart.hub.checkpoint import read_checkpoint, require_tokenizer
+from jaxbart.recipe import NOISES
+from jaxbart.training import loss, seq2seq_batch
+from jaxbart.training.logs import read_metrics
+from jaxbart.training.objectives import Denoise
+from jaxbart.training.run import Run
+
+DEFAULT = "permutation,infilling"
+
+
+def split(text: Path, out: Path) -> list[Path]:
+    """The first 90% of the lines to train on, then 5% to validate and 5% to test."""
+    lines = text.read_text("utf-8").splitlines(keepends=True)
+    ends = [0, *(len(lines) * share // 100 for share in (90, 95, 100))]
+    paths = [out / f"{name}.txt" for name in ("train", "valid", "test")]
+    for path, start, end in zip(paths, ends, ends[1:], strict=False):
+        path.write_text("".join(lines[start:end]), "utf-8")
+    return paths
+
+
+def measure(run: Run, test: Path) -> dict[str, Any]:
+    model, random = read_checkpoint(run.model), np.random.default_rng(0)
+    config, tokenizer = model.settings.config, require_tokenizer(model.tokenizer)
+    objective = Denoise(run.recipe(), model.settings, tokenizer)
+    stored = ({k: np.array(x) for k, x in each.items()} for each in objective.stored([str(test)]))
+    examples = [objective.drawn(each, random) for each in stored]
+    sources, targets = ([list(x[name]) for x in examples] for name in ("source", "labels"))
+
+    def held_out_loss(sources: list[list[int]]) -> float:
+        batch = seq2seq_batch(config, sources, targets, model.settings.start_token)
+        return float(jax.jit(loss, static_argnums=1)(model.params, config, batch))
+
+    def spelt(ids: list[int]) -> str:
+        return "".join(map(tokenizer.name, ids[:-1])).replace("▁", " ").strip()
+
+    [rebuilt] = jaxbart.load(run.model).generate(sources[5:6], num_beams=1)
+    print(f"{run.folder.name}\n  {spelt(targets[5])}\n  {spelt(sources[5])}\n  {rebuilt.text}")
+    own, shuffled = (
+        held_out_loss(sources),
+        held_out_loss([sources[i] for i in random.permutation(len(sources))]),
+    )
+    return {"loss": own, "on shuffled sources": shuffled, "lower by, %": 100 * (1 - own / shuffled)}
+
+
+def main() -> None:
+    data, out = folders(__doc__, "wikitext")
+    training, valid, test = split(data / "wikitext2.txt", out)
+    figure, table = Figure(figsize=(6, 3.4), layout="constrained"), Table()
+    axes = figure.subplots()
+    for noise in (DEFAULT, *NOISES):
+        _, minutes = train("wikitext", out / noise, train=training, valid=valid, noise=noise)
+        table[noise] = measure(Run(out / noise), test) | {"minutes": minutes}
+        curve = [
+            (x["step"], x["valid_loss"]) for x in read_metrics(out / noise) if "valid_loss" in x
+        ]
+        axes.plot(*zip(*curve, strict=True), "o-", label=noise)
+    axes.set(xlabel="step", ylabel="validation loss")
+    axes.legend()
+    figure.savefig(out / "loss.png", dpi=90)
+    report("wikitext", {"machine": describe_cpu()}, table)
+
+
+if __name__ == "__main__":
+    main()

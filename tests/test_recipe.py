@@ -1,0 +1,59 @@
+from dataclasses import fields
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxbart import JaxbartError
+from jaxbart.recipe import Recipe, read_recipe
+from tests.support import ROOT
+
+LEAST = {"preset": "transformer-tiny", "train": "a.jsonl", "out": "run"}
+
+
+@settings(max_examples=150)
+@given(
+    st.sampled_from([x.name for x in fields(Recipe)]),
+    st.sampled_from([-1, float("nan"), [1], 2**40]),
+)
+def test_a_bad_value_is_refused_by_name(name, value):
+    with pytest.raises(JaxbartError, match=name):
+        Recipe(**LEAST | {name: value})
+
+
+def test_flags_override_the_file(tmp_path):
+    path = tmp_path / "a.toml"
+    path.write_text(
+        "steps = 5\nbatch-tokens = 7\n[architecture]\nd_model = 8\ndropout = 0.5\n", "utf-16"
+    )
+    recipe = read_recipe(str(path), LEAST | {"steps": 6, "architecture": {"dropout": 0.0}})
+    assert (recipe.steps, recipe.batch_tokens, recipe.architecture) == (
+        6,
+        7,
+        {"d_model": 8, "dropout": 0},
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("stpes = 5", "Did you mean steps"),
+        ("steps = ", "not valid TOML"),
+        ('model = "a"', "either --model"),
+        ('noise = ["deletion"]', "only for denoise"),
+        ('final = "best"', "give --valid"),
+        ("processes = 2", "--coordinator"),
+        ("lora_rank = 4", "for a --model"),
+        ("warmup_steps = 5000", "exceeds steps"),
+        ("architecture.dmodel = 4", "Did you mean d_model"),
+    ],
+)
+def test_a_bad_file_is_refused(tmp_path, text, message):
+    (tmp_path / "a.toml").write_text(text)
+    with pytest.raises(JaxbartError, match=message):
+        read_recipe(str(tmp_path / "a.toml"), LEAST)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("experiments/*.toml")), ids=lambda x: x.name)
+def test_the_experiments_recipes_are_valid(path):
+    assert read_recipe(str(path), {"train": "a", "valid": "b", "out": "c"}).steps != Recipe.steps
