@@ -24,7 +24,7 @@ from benchmarks.random_models import (
 from benchmarks.report import Table, report
 from jaxbart import Config, decoding
 from jaxbart.functional import encode
-from jaxbart.functional.transformer import Params
+from jaxbart.functional.params import Params
 from jaxbart.kernels.cpu import NativeOps, XlaCpuOps
 from jaxbart.tasks.runtime import Replica
 from jaxbart.tasks.scheduler import draft_length

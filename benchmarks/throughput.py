@@ -8,7 +8,7 @@ import itertools
 import statistics
 import sys
 from contextlib import ExitStack
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from benchmarks.articles import MODEL, positive, read_field
 from benchmarks.engines import Engine, Reply
@@ -27,7 +27,7 @@ class Entrant(NamedTuple):
     replicas: int = 1  # CTranslate2 can run a batch per core in place of one batch on all.
 
     def start(self) -> Engine:
-        extra = {"replicas": self.replicas} if self.name == "ctranslate2" else {}
+        extra: dict[str, Any] = {"replicas": self.replicas} if self.name == "ctranslate2" else {}
         return Engine(self.name, MODEL, self.precision, **extra)
 
 

@@ -43,7 +43,7 @@ def forward(model: str, texts: list[str], decodings: list[dict[str, Any]]) -> li
 
 
 def labels(model: str, pairs: list[list[str]]) -> list[str]:
-    (tokenizer, network), found = load(model), {}
+    (tokenizer, network), found = load(model), dict[int, int]()
     order = sorted(range(len(pairs)), key=lambda row: len("".join(pairs[row])))
     for start in range(0, len(order), 16):
         rows = order[start : start + 16]
@@ -54,7 +54,7 @@ def labels(model: str, pairs: list[list[str]]) -> list[str]:
 
 def readings(model: str, pairs: list[list[str]], window: int, stride: int) -> list[Any]:
     """For each question and each window of its context: the context's logits and offsets."""
-    (tokenizer, network), found = load(model), []
+    (tokenizer, network), found = load(model), list[Any]()
     settings = {"max_length": window, "stride": stride, "truncation": "only_second"}
     for question, context in pairs:
         windows = tokenizer(

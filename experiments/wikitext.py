@@ -66,6 +66,7 @@ def main() -> None:
     for noise in (DEFAULT, *NOISES):
         _, minutes = train("wikitext", out / noise, train=training, valid=valid, noise=noise)
         table[noise] = measure(Run(out / noise), test) | {"minutes": minutes}
+        print(table[noise], flush=True)
         curve = [
             (x["step"], x["valid_loss"]) for x in read_metrics(out / noise) if "valid_loss" in x
         ]

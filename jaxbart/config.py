@@ -168,7 +168,9 @@ class Config:
 
 def _both_sides(width: int, layers: int, heads: int, hidden: int, **others: Any) -> Config:
     sizes = {"layers": layers, "attention_heads": heads, "ffn_dim": hidden}
-    sided = {f"{side}_{name}": size for side in get_args(Side) for name, size in sizes.items()}
+    sided: dict[str, Any] = {
+        f"{side}_{name}": size for side in get_args(Side) for name, size in sizes.items()
+    }
     return Config(d_model=width, **sided | others)
 
 

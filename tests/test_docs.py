@@ -24,7 +24,11 @@ def test_a_pages_examples_run(page):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_commands_parse_and_its_links_lead_somewhere(page):
     text, commands = page.read_text(), typer.main.get_command(app).commands
-    for line in re.findall(r"^(?:\./run |.*\| )?jaxbart (.*)", "\n".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)), re.MULTILINE):
+    for line in re.findall(
+        r"^(?:\./run |.*\| )?jaxbart (.*)",
+        "\n".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL)),
+        re.MULTILINE,
+    ):
         name, *arguments = shlex.split(line, comments=True)
         assert commands[name].make_context(name, arguments).params
     for path, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", text):

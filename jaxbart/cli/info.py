@@ -48,7 +48,7 @@ def info(
     ]
     for side, tokens in (("encoder", length), ("decoder", target_length)):
         if side in config.sides:
-            shape = config.stack(side)  # type: ignore[arg-type]
+            shape = config.stack(side)
             rows.append(
                 (
                     side,

@@ -31,7 +31,7 @@ def _recipe_flags() -> Iterator[inspect.Parameter]:
         help = setting.metadata["help"] + (
             f" Default: {shown}." if shown not in (None, MISSING, "") else ""
         )
-        annotation = Annotated[kind | None, panel(setting.metadata["group"])(help)]  # type: ignore[name-defined]
+        annotation = Annotated[kind | None, panel(setting.metadata["group"])(help)]  # type: ignore[valid-type]
         yield inspect.Parameter(
             setting.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
         )

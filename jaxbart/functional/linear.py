@@ -1,7 +1,9 @@
 """Linear maps and embeddings, with float32, bfloat16 or int8 weights."""
 
-from typing import NamedTuple, NotRequired, TypedDict
+from functools import partial
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, Int8
@@ -46,9 +48,23 @@ def widen(weight: Array) -> Array:
 
 def contract(subscripts: str, left: Array, right: Array) -> Array:
     """An einsum that sums in 32 bits, and keeps accelerators from rounding float32 inputs."""
+    if left.dtype == jnp.bfloat16:
+        return _contract_bfloat16(subscripts, left, right)
     total = jnp.promote_types(left.dtype, jnp.int32 if left.dtype == jnp.int8 else jnp.float32)
     precision = lax.Precision.HIGHEST if left.dtype == jnp.float32 else None
     return jnp.einsum(subscripts, left, right, precision=precision, preferred_element_type=total)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _contract_bfloat16(subscripts: str, left: Array, right: Array) -> Array:
+    return jnp.einsum(subscripts, left, right, preferred_element_type=jnp.float32)
+
+
+@_contract_bfloat16.defjvp
+def _narrow_derivative(subscripts: str, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """A float32 result would otherwise make a GPU run the backward products in float32."""
+    _, tangent = jax.jvp(partial(jnp.einsum, subscripts), primals, tangents)
+    return _contract_bfloat16(subscripts, *primals), tangent.astype(jnp.float32)
 
 
 def embed(table: Weight, ids: Int[Array, "*rows"]) -> Float[Array, "*rows width"]:

@@ -56,7 +56,7 @@ def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
     config = checkpoint.settings.config
     family = family_that_holds(config, checkpoint.settings.family)
     layout = family.layout(config, prefixed=config.head != "none")
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     for stored, array in zip(*map(jax.tree.leaves, (layout, checkpoint.params)), strict=True):
         tensors |= stored.to_file(np.asarray(array, np.float32))
     with whole_or_absent(folder) as partial:

@@ -107,7 +107,7 @@ class Family:
         stored = {"model_type": self.model_type, "architectures": classes[:1]}
         # Reversed, so that the first of the fields that share a key is the one written.
         settings = {
-            key: getattr(config, ours) for ours, (key, _) in reversed(self.settings.items())
+            key: getattr(config, ours) for ours, (key, _) in reversed([*self.settings.items()])
         }
         if config.labels:
             settings["id2label"] = {str(index): label for index, label in enumerate(config.labels)}

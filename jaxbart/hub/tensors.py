@@ -91,9 +91,10 @@ def _flax_entries(folder: Path) -> Iterator[tuple[str, _Entry]]:
 
 @contextmanager
 def _blaming(path: Path, *faults: type[Exception]) -> Iterator[None]:
+    faults += (SafetensorError, OSError)
     try:
         yield
-    except (SafetensorError, OSError, *faults) as error:
+    except faults as error:
         raise JaxbartError(
             f"{path} is damaged or incomplete ({error}); delete it, then download or save it again."
         ) from None

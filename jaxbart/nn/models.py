@@ -182,4 +182,4 @@ Bart = EncoderDecoder
 
 
 def shape_for(config: Config) -> type[Transformer]:
-    return {x.sides: x for x in (EncoderDecoder, EncoderOnly, DecoderOnly)}[config.sides]
+    return next(x for x in (EncoderDecoder, EncoderOnly, DecoderOnly) if x.sides == config.sides)

@@ -1,14 +1,68 @@
-"""Keep a decoder to its masked source, so that it is free only where a mask stands."""
+"""Fill masks with spans: a beam search that must copy its source, except where a mask stands."""
 
-from typing import NamedTuple
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Int
 
 from jaxbart.decoding.processors import NO_TOKEN, History, Scores, pytree
+from jaxbart.tasks.generation import Generation
+from jaxbart.tasks.results import Result
+from jaxbart.tasks.runtime import Runtime
 
 LONGEST_SPAN = 12
+_FEWEST_BEAMS = 8
+Guesses = dict[tuple[int, ...], float]  # For one mask: ids that could fill it, and their scores.
+
+
+def longest_output(source: list[int], mask_id: int) -> int:
+    return len(source) + LONGEST_SPAN * source.count(mask_id)
+
+
+def search_spans(
+    runtime: Runtime, sources: Iterable[list[int]], mask_id: int, count: int, batch_size: int
+) -> Iterator[list[Guesses]]:
+    beams = max(count, _FEWEST_BEAMS)
+    options: dict[str, Any] = {
+        **dict.fromkeys(
+            runtime.settings.options.keys() - {"decoder_start_token_id", "eos_token_id"}
+        ),
+        "num_beams": beams,
+        "num_return_sequences": beams,
+        "length_penalty": 0.0,
+        "logits_processor": [KeepToSource(mask_id, np.array(runtime.tokenizer.special_ids))],
+    }
+    for some in itertools.batched(sources, 4 * batch_size):
+        longest = max(longest_output(source, mask_id) for source in some)
+        generation = Generation(runtime, batch_size=batch_size, max_new_tokens=longest, **options)
+        for source, best in zip(some, generation.run([source] for source in some), strict=True):
+            yield _spans_in((best, *best.alternatives), source, mask_id, longest)
+
+
+def _spans_in(
+    results: Sequence[Result], source: list[int], mask_id: int, width: int
+) -> list[Guesses]:
+    """A span's score is its share of the probability of all the texts that the search found."""
+    weights = [math.exp(result.score - results[0].score) for result in results]
+    masks: dict[int, Guesses] = {
+        i: defaultdict(float) for i, x in enumerate(source) if x == mask_id
+    }
+    for result, weight in zip(results, weights, strict=True):
+        tokens, padded = (
+            np.pad(x, (0, width - len(x)), constant_values=NO_TOKEN)
+            for x in (result.tokens, source)
+        )
+        places = np.asarray(follow(tokens, padded, mask_id)[1])
+        for place, guesses in masks.items():
+            guesses[tuple(tokens[places == place].tolist())] += weight / sum(weights)
+    return list(masks.values())
 
 
 class Cursor(NamedTuple):
@@ -16,6 +70,7 @@ class Cursor(NamedTuple):
     filled: Int[Array, ""]  # How many tokens that mask has had.
 
 
+@jax.jit
 def follow(tokens: Array, source: Array, mask_id: int) -> tuple[Cursor, Int[Array, " token"]]:
     """Where `tokens` have got to in `source`, and the place that each of them copied or filled.
 
@@ -40,7 +95,7 @@ class KeepToSource:
     """A logits processor. Copied tokens keep their probability, which shows how a span fits."""
 
     mask_id: int
-    special_ids: Int[Array, " id"]
+    special_ids: Int[np.ndarray, " id"]
 
     def __call__(self, scores: Scores, history: History) -> Scores:
         cursor, _ = follow(history.tokens[1:], history.source, self.mask_id)

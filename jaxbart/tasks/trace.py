@@ -4,19 +4,24 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxbart.config import Config
 from jaxbart.errors import JaxbartError, require_integer
 from jaxbart.functional import attention_weights, heads
 from jaxbart.functional.ops import Ops
+from jaxbart.functional.params import Params
 from jaxbart.functional.transformer import final_states
 from jaxbart.host import require_memory
 from jaxbart.tasks.generation import Generation
 from jaxbart.tasks.runtime import Runtime
 from jaxbart.tasks.score import Scorer
 from jaxbart.tasks.sources import fitted, words_of
-from jaxbart.text.examples import IGNORED, Example, pad_examples, read_by
+from jaxbart.text.examples import IGNORED, Batch, Example, pad_examples, read_by
+
+Arrays = dict[str, np.ndarray]
 
 
 class Step(NamedTuple):
@@ -59,62 +64,68 @@ class _Recorder(Ops):
 
 
 def trace(
-    runtime: Runtime, text: str, target: str | None, top_k: int, options: dict[str, Any]
+    runtime: Runtime, text: str, target: str | None, candidates: int, options: dict[str, Any]
 ) -> Trace:
-    config, tokenizer, params = runtime.config, runtime.tokenizer, runtime.replicas(1)[0].params
-    require_integer("candidates", top_k, 1, config.vocab_size)
+    config, params = runtime.config, runtime.replicas(1)[0].params
+    require_integer("candidates", candidates, 1, config.vocab_size)
     example, output = _example(runtime, text, target, options)
-    ids = dict(
-        zip(config.sides, (example[x] for x in ("source", "target") if x in example), strict=True)
-    )
+    lengths: dict[str, int] = {
+        name: len(example[name]) for name in ("source", "target") if name in example
+    }
     maps = sum(config.stack(side).layers * config.stack(side).heads for side in config.sides)
-    require_memory(
-        8 * maps * max(map(len, ids.values())) ** 2, None, "This trace", "shorten the text"
-    )
+    require_memory(8 * maps * max(lengths.values()) ** 2, None, "This trace", "shorten the text")
 
-    batch = pad_examples(
-        [example], 1, {x: len(example[x]) for x in ("source", "target") if x in example}
-    )
-    recorder = _Recorder()
-    hidden = final_states(params, config, batch.source, batch.target, ops=recorder)[0]
-    finals = [hidden]
-    if len(ids) == 2:
-        finals.insert(0, final_states(params, config, batch.source, None)[0])
-
-    split = config.encoder_layers
-    inputs = [x for x in (recorder.layer_inputs[:split], recorder.layer_inputs[split:]) if x]
-    states = {side: np.stack([*x, last]) for side, x, last in zip(ids, inputs, finals, strict=True)}
-    decoders = recorder.weights[split:]
-    own, cross = (decoders[::2], decoders[1::2]) if config.has_encoder else (decoders, [])
-    weights = {"encoder": recorder.weights[:split], "causal": own, "cross": cross}
-    attention = {kind: np.stack(layers) for kind, layers in weights.items() if layers}
-
-    shapes: dict[str, tuple[int, ...]] = {}
-    for side, kinds in (("encoder", ["encoder"]), ("decoder", ["causal", "cross"])):
-        if side in ids:
-            shapes |= {
-                f"{side} ids": (len(ids[side]),),
-                f"{side} embeddings": states[side][0].shape,
-            }
-            shapes |= {f"{x} attention": attention[x].shape for x in kinds if x in attention}
-            shapes[f"{side} output"] = states[side][-1].shape
-    steps = []
+    states, attention = _record(params, config, pad_examples([example], 1, lengths))
+    shapes, steps = _shapes(states, attention), []
     if config.head == "language":
-        probabilities = np.asarray(jax.nn.softmax(heads.token_logits(params, config, hidden)))
-        shapes["logits"] = probabilities.shape
-        for label, row in zip(example["labels"], probabilities, strict=True):
-            if label != IGNORED:
-                best = [
-                    (tokenizer.name(id), float(row[id])) for id in np.argsort(-row)[:top_k].tolist()
-                ]
-                steps.append(Step(tokenizer.name(label), float(row[label]), best))
+        logits = heads.token_logits(params, config, jnp.asarray(states["decoder"][-1]))
+        shapes["logits"] = logits.shape
+        rows = zip(example["labels"], np.asarray(jax.nn.softmax(logits)), strict=True)
+        steps = [_step(runtime, label, row, candidates) for label, row in rows if label != IGNORED]
+    names = (list(map(runtime.tokenizer.name, example[name])) for name in lengths)
+    tokens: dict[str, list[str]] = dict(zip(config.sides, names, strict=True))
     return Trace(
-        tokens={side: list(map(tokenizer.name, read)) for side, read in ids.items()},
-        hidden_states=dict(states.items()),
+        tokens=tokens,
+        hidden_states=states,
         attention=attention,
         shapes=shapes,
         steps=steps,
         output=output,
+    )
+
+
+def _record(params: Params, config: Config, batch: Batch) -> tuple[Arrays, Arrays]:
+    """Hidden states by side, and attention weights by kind."""
+    recorder, split = _Recorder(), config.encoder_layers
+    last = final_states(params, config, batch.source, batch.target, ops=recorder)[0]
+    states = {}
+    if config.has_encoder:
+        encoded = final_states(params, config, batch.source, None)[0] if batch.target else last
+        states["encoder"] = np.stack([*recorder.layer_inputs[:split], encoded])
+    if config.has_decoder:
+        states["decoder"] = np.stack([*recorder.layer_inputs[split:], last])
+    later = recorder.weights[split:]
+    causal, cross = (later[::2], later[1::2]) if config.has_encoder else (later, [])
+    weights = {"encoder": recorder.weights[:split], "causal": causal, "cross": cross}
+    return states, {kind: np.stack(layers) for kind, layers in weights.items() if layers}
+
+
+def _shapes(states: Arrays, attention: Arrays) -> dict[str, tuple[int, ...]]:
+    shapes: dict[str, tuple[int, ...]] = {}
+    for side, layers in states.items():
+        shapes |= {f"{side} ids": layers.shape[1:2], f"{side} embeddings": layers[0].shape}
+        kinds = [kind for kind in attention if (kind == "encoder") == (side == "encoder")]
+        shapes |= {f"{kind} attention": attention[kind].shape for kind in kinds}
+        shapes[f"{side} output"] = layers[-1].shape
+    return shapes
+
+
+def _step(runtime: Runtime, chosen: int, probabilities: np.ndarray, count: int) -> Step:
+    name, best = runtime.tokenizer.name, np.argsort(-probabilities)[:count].tolist()
+    return Step(
+        name(chosen),
+        float(probabilities[chosen]),
+        [(name(id), float(probabilities[id])) for id in best],
     )
 
 

@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -71,10 +72,10 @@ def scan_records(path: str, *fields: Field, by_line: bool = False) -> Iterator[R
 
 
 def label_name(value: Any) -> str:
-    """A label reads the same from a table's text as from JSON's number or boolean."""
+    """A label reads the same from a table's text as from JSON, and 1.0 is 1."""
     if isinstance(value, list | dict):
         raise JaxbartError(f"expected one text or number, not {json.dumps(value)[:40]}.")
-    return value.strip() if isinstance(value, str) else json.dumps(value)
+    return re.sub(r"^(-?\d+)\.0$", r"\1", value.strip() if isinstance(value, str) else json.dumps(value))
 
 
 def _suffix(name: str) -> str:

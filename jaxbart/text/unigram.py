@@ -12,7 +12,7 @@ _UNUSED_SCORE = -1e4
 
 def _parse(model: bytes) -> Any:
     try:
-        return sentencepiece_model_pb2.ModelProto.FromString(model)
+        return sentencepiece_model_pb2.ModelProto.FromString(model)  # type: ignore[attr-defined]
     except DecodeError as error:
         raise ValueError(str(error)) from None
 

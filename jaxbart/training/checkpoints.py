@@ -34,7 +34,6 @@ class Checkpoints:
             enable_async_checkpointing=False,
             cleanup_tmp_directories=not read_only,
             create=not read_only,
-            read_only=read_only,
         )
         with _quietly():
             self._manager = ocp.CheckpointManager(self._folder, options=options)
@@ -64,6 +63,9 @@ class Checkpoints:
             with _quietly():
                 self._manager.save(int(state.step), args=items, metrics=metrics, force=True)
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
+            # Each of the other abandoned writes would log its traceback when it is collected.
+            folder = self._folder.name
+            logging.getLogger("asyncio").addFilter(lambda x: folder not in str(x.exc_info))
             raise cannot_write(self._folder / str(int(state.step)), error) from None
 
     def restore(self, step: int, like: TrainState) -> tuple[TrainState, dict[str, Any]]:

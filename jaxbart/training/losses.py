@@ -26,7 +26,7 @@ class Totals(NamedTuple):
 
     loss: Float[Array, ""]
     correct: Float[Array, ""]
-    count: Float[Array, ""]
+    labels: Float[Array, ""]
 
 
 def seq2seq_batch(
@@ -87,7 +87,7 @@ def loss(
 ) -> Float[Array, ""]:
     """The mean over all the batch's labels, so a long target weighs more than a short one."""
     found = totals(params, config, batch, label_smoothing=label_smoothing, dropout_key=dropout_key)
-    return found.loss / jnp.maximum(found.count, 1)
+    return found.loss / jnp.maximum(found.labels, 1)
 
 
 def example_losses(params: Params, config: Config, batch: Batch) -> Float[Array, " batch"]:

@@ -33,7 +33,7 @@ def batch_shape(corpora: Sequence[Corpus], batch_tokens: int) -> Shape:
     main = max(totals, key=totals.__getitem__)
     width = max(longest[main], min(_SHORTEST_ROW, batch_tokens))
     wanted = {x: max(longest[x], width * totals[x] / totals[main]) for x in totals}
-    lengths = {side: 8 * math.ceil(length / 8) for side, length in wanted.items()}
+    lengths: dict[str, int] = {side: 8 * math.ceil(length / 8) for side, length in wanted.items()}
     return Shape(max(round(batch_tokens / lengths[main]), 1), lengths)
 
 
@@ -46,10 +46,10 @@ def training_batches(
 
 
 def validation_batches(
-    corpus: Corpus, objective: Objective, shape: Shape, rows: int
+    corpus: Corpus, objective: Objective, shape: Shape
 ) -> grain.IterDataset[Batch]:
     """One pass, always with the same noise."""
-    return _batches(grain.MapDataset.source(corpus), objective, shape, 0, rows)
+    return _batches(grain.MapDataset.source(corpus), objective, shape, 0, shape.rows)
 
 
 def _batches(
@@ -70,7 +70,7 @@ def _batches(
         )
 
     examples = stored.random_map(draw, seed=seed)
-    first: Example = examples[0] or {}  # type: ignore[assignment]
+    first: Example = examples[0] or {}
     last_side = "target" if "target" in shape.lengths else "source"
     sides = {"labels": last_side, "types": "source"}
     packed = grain.experimental.FirstFitPackIterDataset(

@@ -36,15 +36,17 @@ def starting_model(recipe: Recipe) -> Checkpoint:
 
 
 def _labels(recipe: Recipe) -> tuple[str, ...]:
-    found = set()
+    found: dict[str, str] = {}
     for record in Classify.records(recipe, recipe.train):
         with blamed_on(record.place):
-            found.add(label_name(record.values[-1]))
+            name = label_name(record.values[-1])
+            if (earlier := found.setdefault(name.casefold().rstrip("."), name)) != name:
+                raise JaxbartError(f"the label {name!r} was {earlier!r} before; spell it one way.")
         if len(found) > MOST_LABELS:
             raise JaxbartError(f"There are over {MOST_LABELS:,} labels; check --target-field.")
     if len(found) < 2:
-        raise JaxbartError(f"Every row has the label {found.pop()!r}; a classifier needs two.")
-    return tuple(sorted(found, key=lambda name: (len(name) * name.isdigit(), name)))
+        raise JaxbartError(f"Every row has the label {name!r}; a classifier needs two.")
+    return tuple(sorted(found.values(), key=lambda name: (len(name) * name.isdigit(), name)))
 
 
 def _check_shape(recipe: Recipe, config: Config) -> None:

@@ -123,6 +123,6 @@ def eval_step(
     config: Config,
     precision: ComputePrecision = "float32",
 ) -> Totals:
-    """The summed `loss`, without dropout, and how many of the `count` labels are `correct`."""
+    """The summed `loss`, without dropout, and how many of the `labels` are `correct`."""
     params = params if frozen is None else attach(frozen, params)
     return totals(params, config, batch, ops=TrainingOps(precision))

@@ -7,8 +7,9 @@ from typing import Any
 
 import jax
 
+from jaxbart.config import Config
 from jaxbart.host import require_memory
-from jaxbart.hub.checkpoint import read_checkpoint, require_tokenizer
+from jaxbart.hub.checkpoint import Checkpoint, read_checkpoint, require_tokenizer
 from jaxbart.recipe import Recipe
 from jaxbart.training import pipeline
 from jaxbart.training.checkpoints import Checkpoints
@@ -28,59 +29,31 @@ class Trainer:
         with jax.default_device(jax.local_devices(backend="cpu")[0]):
             start = read_checkpoint(run.start)
             params = trainable(recipe, start)
-        # A family's config.json may have one key for several rates.
+        # A family's config.json may have one key for several dropout rates.
         config = replace(start.settings.config, **recipe.architecture if recipe.model else {})
-        self._placement = placement = Placement(full=recipe.sharding == "full")
-        self._frozen = placement.put_state(frozen_part(recipe, start))
-        self.schedule = jax.jit(schedule_for(recipe, config))
+        self._recipe, self._placement = recipe, Placement(full=recipe.sharding == "full")
+        tokens_per_pass = self._open_data(run, start)
+        self._check_memory(params, config, tokens_per_pass)
 
-        objective = OBJECTIVES[recipe.task](
-            recipe, start.settings, require_tokenizer(start.tokenizer)
+        optimizer, self.schedule = (
+            optimizer_for(recipe, config),
+            jax.jit(schedule_for(recipe, config)),
         )
-        corpora = [Corpus(run.prepared / x) for x in ("train", "valid") if getattr(recipe, x)]
-        shape = pipeline.batch_shape(corpora, recipe.batch_tokens)
-        parts = placement.devices * recipe.accumulate
-        rows = parts * math.ceil(shape.rows / parts)
-        self._batches = iter(
-            pipeline.training_batches(corpora[0], objective, shape, recipe.seed, rows)
-        )
-        valid_rows = rows // recipe.accumulate
-        valid_shape = replace(shape, rows=valid_rows)
-        self._valid = [
-            pipeline.validation_batches(x, objective, valid_shape, valid_rows) for x in corpora[1:]
-        ]
-
-        tokens = rows // parts * sum(shape.lengths.values())
-        layers = config.encoder_layers + config.decoder_layers
-        state_bytes = 16 * sum(x.size for x in jax.tree.leaves(params))
-        require_memory(
-            state_bytes // (placement.devices if recipe.sharding == "full" else 1)
-            + 4 * tokens * config.d_model * layers,
-            jax.local_devices()[0],
-            "Each step",
-            "lower batch_tokens, raise accumulate, or use lora_rank or sharding=full",
-        )
-
-        optimizer = optimizer_for(recipe, config)
-        self.state = placement.new_state(params, optimizer, recipe.seed)
+        self._frozen = self._placement.put_state(frozen_part(recipe, start))
+        self.state = self._placement.new_state(params, optimizer, recipe.seed)
         if checkpoints.steps:
             self.state, position = checkpoints.restore(checkpoints.steps[-1], self.state)
             self._batches.set_state(position)
+
+        shared: dict[str, Any] = {"config": config, "precision": recipe.precision}
+        own = {name: getattr(recipe, name) for name in ("label_smoothing", "accumulate", "remat")}
+        replicated = self._placement.replicated
         self._train_step = jax.jit(
-            partial(
-                train_step,
-                config=config,
-                optimizer=optimizer,
-                label_smoothing=recipe.label_smoothing,
-                accumulate=recipe.accumulate,
-                precision=recipe.precision,
-                remat=recipe.remat,
-            ),
-            out_shardings=(placement.of_state(self.state), placement.replicated),
+            partial(train_step, optimizer=optimizer, **shared, **own),
+            out_shardings=(self._placement.of_state(self.state), replicated),
             donate_argnums=0,
         )
-        evaluate = partial(eval_step, config=config, precision=recipe.precision)
-        self._eval_step = jax.jit(evaluate, out_shardings=placement.replicated)
+        self._eval_step = jax.jit(partial(eval_step, **shared), out_shardings=replicated)
 
     @property
     def data_position(self) -> dict[str, Any]:
@@ -104,3 +77,26 @@ class Trainer:
             return {}
         loss, correct, count = (math.fsum(part) for part in zip(*found, strict=True))
         return {"valid_loss": loss / count, "valid_accuracy": correct / count}
+
+    def _open_data(self, run: Run, start: Checkpoint) -> int:
+        """Returns how many tokens one device takes in one pass."""
+        recipe, tokenizer = self._recipe, require_tokenizer(start.tokenizer)
+        objective = OBJECTIVES[recipe.task](recipe, start.settings, tokenizer)
+        corpora = [Corpus(run.prepared / x) for x in ("train", "valid") if getattr(recipe, x)]
+        shape = pipeline.batch_shape(corpora, recipe.batch_tokens)
+        rows_each = math.ceil(shape.rows / (self._placement.devices * recipe.accumulate))
+        one_pass = replace(shape, rows=rows_each * self._placement.devices)
+        rows = one_pass.rows * recipe.accumulate
+        self._batches = iter(
+            pipeline.training_batches(corpora[0], objective, shape, recipe.seed, rows)
+        )
+        self._valid = [pipeline.validation_batches(x, objective, one_pass) for x in corpora[1:]]
+        return rows_each * sum(shape.lengths.values())
+
+    def _check_memory(self, params: Any, config: Config, tokens: int) -> None:
+        """A floor: weights, gradients and two moments, and the input of each layer."""
+        shares = self._placement.devices if self._recipe.sharding == "full" else 1
+        floats = 4 * sum(leaf.size for leaf in jax.tree.leaves(params)) // shares
+        floats += tokens * config.d_model * min(config.stack(side).layers for side in config.sides)
+        remedy = "lower batch_tokens, raise accumulate, or use lora_rank or sharding=full"
+        require_memory(4 * floats, jax.local_devices()[0], "Each step", remedy)

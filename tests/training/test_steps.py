@@ -99,7 +99,7 @@ def test_schedules_follow_their_formulas():
 
 def test_adamw_clips_and_spares_biases_from_decay():
     params, optimizer = (
-        {"weight": np.ones((1, 1)), "bias": np.ones(1)},
+        {"weight": np.ones((1, 1), "f"), "bias": np.ones(1, "f")},
         training.adamw(1.0, weight_decay=0.5),
     )
     updates, _ = optimizer.update(
