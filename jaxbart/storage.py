@@ -16,7 +16,7 @@ VERSION_KEY = "jaxbart_format"
 @contextmanager
 def whole_or_absent(path: Path) -> Iterator[Path]:
     """A place to write a file or folder, which takes the name `path` only once it is complete."""
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.absolute().with_name(f".{path.absolute().name}.partial")
     _remove(partial)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

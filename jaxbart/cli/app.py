@@ -54,8 +54,10 @@ def main() -> None:
         app(prog_name="jaxbart")
     except JaxbartError as error:
         sys.exit(f"error: {error}")
-    except MemoryError:
-        sys.exit("error: Out of memory; lower the batch size, or use a narrower precision.")
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        sys.exit("error: Out of memory; lower the batch size or batch_tokens, or use a narrower precision.")
     except OSError as error:
         # Otherwise Python tries the failed output again as it exits, and complains.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -135,7 +135,7 @@ class Options:
         longest = self.upper_bound.given(prompt_length or len(self.prompt))
         if longest <= prompt_length:
             raise JaxbartError(
-                f"The prompt fills max_length ({longest}); raise it, or set max_new_tokens."
+                f"the prompt fills max_length ({longest}); raise it, or set max_new_tokens."
             )
         # The last token is never fed back, so it needs no position.
         if longest > positions + 1:

@@ -9,7 +9,7 @@ from typing import Any, get_args
 from jaxbart.decoding import Options, Sequences
 from jaxbart.decoding.defaults import resolve_options
 from jaxbart.decoding.options import as_ids
-from jaxbart.errors import JaxbartError, require, require_choice, require_integer
+from jaxbart.errors import JaxbartError, blamed_on, require, require_choice, require_integer
 from jaxbart.tasks.batch import Job
 from jaxbart.tasks.results import Result, join_results, read_result
 from jaxbart.tasks.runtime import SUMMARIES, Runtime
@@ -76,10 +76,12 @@ class Generation:
     def prepare(self, input: Source, name: str) -> Parts:
         if self._runtime.config.has_encoder:
             return source_parts(self._runtime, input, name, self._long, self._prefix)
-        bound = self.options.upper_bound
-        limit = self._runtime.window + 1 - bound.tokens if bound.after_prompt else bound.tokens - 1
-        name = f"{name} (leaving room for the output)"
-        return [prompt_ids(self._runtime, input, name, self._long, limit, self._prompt_ending)]
+        bound, window = self.options.upper_bound, self._runtime.window
+        limit = window + 1 - bound.tokens if bound.after_prompt else window
+        ids = prompt_ids(self._runtime, input, name, self._long, limit, self._prompt_ending)
+        with blamed_on(name):
+            self.options.check_fits(self._runtime.config.vocab_size, window, len(ids))
+        return [ids]
 
     def run(self, items: Iterable[Parts]) -> Iterator[Result]:
         ahead, behind = itertools.tee(enumerate(items, self._first_number))

@@ -110,7 +110,7 @@ class Runtime:
         if self.config.head not in heads:
             raise JaxbartError(
                 f"This checkpoint has no trained head for {task}; it can "
-                f"{_TASKS[self.config.head]}. For {task}, use a model such as {_EXAMPLES[heads[0]]}."
+                f"{_TASKS[self.config.head]}. Use a model such as {_EXAMPLES[heads[0]]}."
             )
 
     @property

@@ -82,6 +82,8 @@ def prompt_ids(
 ) -> list[int]:
     """A decoder's prompt. A cut takes its beginning, because the output continues its end."""
     ids = [*_ids(runtime, source, name, ""), *ending]
+    if len(ids) > limit and limit < runtime.window:
+        name += ", which must leave room for the output,"
     ids = ids[excess_to_cut(len(ids), limit, name, long, "first") :]
     check_ids(np.asarray(ids), runtime.config, name)
     return ids

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jaxbart.config import Config
+from jaxbart.config import DROPOUTS, Config
 from jaxbart.host import require_memory
 from jaxbart.hub.checkpoint import Checkpoint, read_checkpoint, require_tokenizer
 from jaxbart.recipe import Recipe
@@ -30,7 +30,8 @@ class Trainer:
             start = read_checkpoint(run.start)
             params = trainable(recipe, start)
         # A family's config.json may have one key for several dropout rates.
-        config = replace(start.settings.config, **recipe.architecture if recipe.model else {})
+        rates = {name: rate for name, rate in recipe.architecture.items() if name in DROPOUTS}
+        config = replace(start.settings.config, **rates)
         self._recipe, self._placement = recipe, Placement(full=recipe.sharding == "full")
         tokens_per_pass = self._open_data(run, start)
         self._check_memory(params, config, tokens_per_pass)

@@ -44,6 +44,8 @@ def test_a_prompt_leaves_room_for_the_output_or_loses_its_beginning():
     model, ids = family("gpt2"), list(range(1, 161))
     with pytest.raises(JaxbartError, match=r"room for the output.*at most 149"):
         model.generate([ids], **OPTIONS)
+    with pytest.raises(JaxbartError, match="prompt fills max_length"):
+        model.generate([ids], max_length=99)
     with pytest.warns(jaxbart.TruncationWarning, match="cut the first 11"):
         assert model.generate([ids], long="truncate", **OPTIONS) == model.generate(
             [ids[11:]], **OPTIONS
