@@ -57,7 +57,9 @@ def main() -> None:
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        sys.exit("error: Out of memory; lower the batch size or batch_tokens, or use a narrower precision.")
+        sys.exit(
+            "error: Out of memory; lower the batch size or batch_tokens, or use a narrow precision."
+        )
     except OSError as error:
         # Otherwise Python tries the failed output again as it exits, and complains.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

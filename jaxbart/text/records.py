@@ -75,7 +75,9 @@ def label_name(value: Any) -> str:
     """A label reads the same from a table's text as from JSON, and 1.0 is 1."""
     if isinstance(value, list | dict):
         raise JaxbartError(f"expected one text or number, not {json.dumps(value)[:40]}.")
-    return re.sub(r"^(-?\d+)\.0$", r"\1", value.strip() if isinstance(value, str) else json.dumps(value))
+    return re.sub(
+        r"^(-?\d+)\.0$", r"\1", value.strip() if isinstance(value, str) else json.dumps(value)
+    )
 
 
 def _suffix(name: str) -> str:

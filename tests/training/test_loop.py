@@ -180,7 +180,9 @@ def test_bad_data_leaves_no_run_behind(tmp_path):
         train(recipe(tmp_path, source_field="en"))
     with pytest.raises(JaxbartError, match="needs an encoder-decoder"):
         train(recipe(tmp_path, preset=None, architecture={}, model=FAMILIES / "gpt2"))
-    rows = write_rows(tmp_path / "a.jsonl", [{"text": "a", "label": x} for x in (1, 1.0, "up", "Up")])
+    rows = write_rows(
+        tmp_path / "a.jsonl", [{"text": "a", "label": x} for x in (1, 1.0, "up", "Up")]
+    )
     with pytest.raises(JaxbartError, match="line 4: the label 'Up' was 'up' before"):
         train(recipe(tmp_path, task="classify", train=rows))
     assert not (tmp_path / "run").exists()
