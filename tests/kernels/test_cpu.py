@@ -42,14 +42,14 @@ def test_products_agree_with_numpy_and_skip_dead_rows(native, precision, rows, i
     params, exact = linear_params(normal(1, outs, ins) / np.float32(ins**0.5), precision)
     y = native.only(live).linear(params, x)
     expected = (x @ exact.T + params["bias"]) * live[:, None]
-    assert_allclose(y, expected, atol=3e-4 if precision == "int8" else 1e-5)
+    assert_allclose(y, expected, atol=6e-4 if precision == "int8" else 1e-5)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_a_rows_bits_do_not_depend_on_the_other_rows(native, precision):
     x, (params, _) = normal(0, 211, 2048), linear_params(normal(1, 50, 2048), precision)
     together = native.linear(params, x)
-    for rows in (slice(3, 4), slice(5, 8), slice(100, 109)):
+    for rows in (slice(3, 4), slice(5, 8), slice(100, 109), slice(30, 63)):
         assert_array_equal(native.linear(params, x[rows]), together[rows])
 
 
@@ -61,12 +61,13 @@ def test_every_float16_weight_gives_the_bits_that_float32_does(native):
     assert_array_equal(native.linear(narrow, x), native.linear(wide, x))
 
 
-def test_int8_survives_the_extremes(native):
+@pytest.mark.parametrize("copies", [1, 8], ids=["few rows", "many rows"])
+def test_int8_survives_the_extremes(native, copies):
     params, _ = linear_params(np.ones((3, 8192), np.float32), "int8")
     x = np.array([[1], [-1], [0], [1]], np.float32).repeat(8192, 1)
     x[3, 5] = np.nan
-    y = native.linear(params, x) - params["bias"]
-    assert_allclose(y[:, 0], [8192, -8192, 0, np.nan], rtol=1e-5)
+    y = native.linear(params, np.tile(x, (copies, 1))) - params["bias"]
+    assert_allclose(y[:, 0], [8192, -8192, 0, np.nan] * copies, rtol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])

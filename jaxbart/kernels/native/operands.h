@@ -1,0 +1,138 @@
+// What both forms of the product share: the arithmetic of each type of weight, and packed rows.
+#pragma once
+
+#include <cmath>
+
+#include "parallel.h"
+#include "vectors.h"
+
+namespace jaxbart {
+
+constexpr int kTileRows = 4;  // Rows multiplied at once.
+constexpr int kSpan = 1024;   // Inputs per pass: a tile of rows then stays in L1.
+constexpr int kTilesPerTask = 8;
+
+struct LinearArguments {
+  const float* x;
+  const void* weight;
+  const float *scale, *bias;  // `scale` is null for float weights.
+  const bool* live;           // Other rows cost nothing and come out as zeros.
+  float* y;
+  int64_t rows, ins, outs;
+};
+
+// The arithmetic for float weights: float32, however narrowly they are stored.
+template <typename Stored>
+struct FloatMath {
+  using Weight = Stored;
+  using Sum = __m256;
+  static constexpr int kStep = 8, kTileOuts = 3;
+
+  static __m256 LoadWeights(const Weight* weights) { return Load(weights); }
+  static __m256 MultiplyAdd(__m256 x, __m256 w, __m256 sum) { return _mm256_fmadd_ps(x, w, sum); }
+  static __m128 Totals(const Sum* rows) { return SumEach(rows[0], rows[1], rows[2], rows[3]); }
+
+  static float PackRow(const float* row, int64_t ins, Vector* packed) {
+    for (int64_t i = 0; i < ins; i += kStep, packed += kTileRows) packed->lanes = Load(row + i);
+    return 1.0f;
+  }
+};
+
+// The arithmetic for int8 weights. AVX2 multiplies 16-bit integers as fast as 8-bit ones, so
+// rows are rounded to 15 bits, which keeps the detail beside BART's outlying features.
+// A span's sum then fits 32 bits, so it is exact in whatever order it is taken.
+struct Int8Math {
+  using Weight = int8_t;
+  using Sum = Integers;
+  static constexpr int kStep = 16, kTileOuts = 2;
+  static constexpr float kLargest = 16383.0f;
+
+  static __m256 LoadWeights(const Weight* weights) {
+    return __m256(_mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(weights))));
+  }
+  static Sum MultiplyAdd(__m256 x, __m256 w, Sum sum) {
+    return sum + Sum(_mm256_madd_epi16(__m256i(x), __m256i(w)));
+  }
+  static __m128 Totals(const Sum* rows) {
+    return _mm_cvtepi32_ps(SumEach(rows[0], rows[1], rows[2], rows[3]));
+  }
+
+  static float PackRow(const float* row, int64_t ins, Vector* packed) {
+    // Magnitudes compare as integers, among which NaN is the largest, so it reaches the result.
+    __m256i largest = _mm256_setzero_si256();
+    for (int64_t i = 0; i < ins; i += kLanes) {
+      __m256 magnitudes = _mm256_andnot_ps(_mm256_set1_ps(-0.0f), Load(row + i));
+      largest = _mm256_max_epi32(largest, __m256i(magnitudes));
+    }
+    float peak = 1e-30f;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      if (float value = __m256(largest)[lane]; value > peak || std::isnan(value)) peak = value;
+    }
+    __m256 factor = _mm256_set1_ps(kLargest / peak);
+    for (int64_t i = 0; i < ins; i += kStep, packed += kTileRows) {
+      __m256i low = _mm256_cvtps_epi32(Load(row + i) * factor);
+      __m256i high = _mm256_cvtps_epi32(Load(row + i + kLanes) * factor);
+      packed->lanes = __m256(_mm256_permute4x64_epi64(_mm256_packs_epi32(low, high), 0b11011000));
+    }
+    return peak / kLargest;
+  }
+};
+
+// The live rows, in tiles whose rows take turns, a vector at a time.
+struct PackedRows {
+  std::vector<int64_t> places;  // Of each live row, among all rows.
+  std::vector<float> scales;
+  const Vector* vectors;  // Valid until this thread packs again.
+  int64_t count, tiles, tile_size;
+
+  const Vector* Tile(int64_t tile) const { return vectors + tile * tile_size; }
+  int64_t RowsIn(int64_t tile) const {
+    return std::min<int64_t>(kTileRows, count - tile * kTileRows);
+  }
+};
+
+// Also zeroes the results of the other rows.
+template <typename Math>
+PackedRows PackRows(ffi::ThreadPool& pool, const LinearArguments& a) {
+  PackedRows rows;
+  for (int64_t row = 0; row < a.rows; ++row) {
+    if (a.live[row]) rows.places.push_back(row);
+    else std::fill_n(a.y + row * a.outs, a.outs, 0.0f);
+  }
+  rows.count = rows.places.size();
+  rows.tiles = CeilDiv(rows.count, kTileRows);
+  rows.tile_size = a.ins / Math::kStep * kTileRows;
+  rows.scales.resize(rows.tiles * kTileRows);
+
+  static thread_local std::vector<Vector> scratch;
+  Vector* packed = Reserve(scratch, rows.tiles * rows.tile_size);
+  rows.vectors = packed;
+  constexpr int kRowsPerTask = kTilesPerTask * kTileRows;
+  ParallelFor(pool, CeilDiv(rows.count, kRowsPerTask), [&](int64_t task) {
+    const int64_t end = std::min(rows.count, (task + 1) * kRowsPerTask);
+    for (int64_t r = task * kRowsPerTask; r < end; ++r) {
+      Vector* place = packed + r / kTileRows * rows.tile_size + r % kTileRows;
+      rows.scales[r] = Math::PackRow(a.x + rows.places[r] * a.ins, a.ins, place);
+    }
+  });
+  return rows;
+}
+
+// With few rows, memory is the limit: walk the next block of weights into the cache, at an even
+// pace, while this one is being multiplied.
+struct Prefetcher {
+  const char* next;
+  int64_t stride;
+
+  void Step() {
+    _mm_prefetch(next, _MM_HINT_T1);
+    next += stride;
+  }
+};
+
+// With many rows, arithmetic is the limit and prefetching only adds instructions.
+struct NoPrefetcher {
+  void Step() {}
+};
+
+}  // namespace jaxbart
