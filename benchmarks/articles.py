@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 
 from jaxbart import JaxbartError
-from jaxbart.text.records import Field, read_records
+from jaxbart.text.records import read_records
+from jaxbart.text.rows import Field
 
 MODEL = "facebook/bart-large-cnn"
 EXAMPLE = Path(__file__).parent.parent / "examples" / "article.txt"

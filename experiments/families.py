@@ -58,10 +58,8 @@ def from_peer(out: Path, function: str, model: str, **arguments: Any) -> Any:
 
 
 def compare_model(out: Path, name: str) -> dict[str, Any]:
-    expected, model = (
-        from_peer(out, "forward", name, texts=TEXTS, decodings=DECODINGS),
-        jaxbart.load(name),
-    )
+    expected = from_peer(out, "forward", name, texts=TEXTS, decodings=DECODINGS)
+    model = jaxbart.load(name)
     same = [model.tokenize(text) == x["ids"] for text, x in zip(TEXTS, expected, strict=True)]
     for index, options in enumerate(DECODINGS if model.config.head == "language" else []):
         results = zip(model.generate(TEXTS, **options), expected, strict=True)

@@ -16,10 +16,8 @@ def main() -> None:
     data, out = folders(__doc__, "sst2")
     rows = read_rows(data / "sst2.train.jsonl")
     random.Random(0).shuffle(rows)
-    valid, rest = (
-        write_rows(out / "valid.jsonl", rows[:HELD_OUT]),
-        write_rows(out / "train.jsonl", rows[HELD_OUT:]),
-    )
+    valid = write_rows(out / "valid.jsonl", rows[:HELD_OUT])
+    rest = write_rows(out / "train.jsonl", rows[HELD_OUT:])
     model, minutes = train("sst2", out / "run", train=rest, valid=valid)
     found = evaluate(data / "sst2.dev.jsonl", model=model, source_field="sentence")
     report("sst2", {"machine": describe_cpu(), "minutes": minutes}, {"dev": found})

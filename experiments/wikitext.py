@@ -51,10 +51,8 @@ def measure(run: Run, test: Path) -> dict[str, Any]:
 
     [rebuilt] = jaxbart.load(run.model).generate(sources[5:6], num_beams=1)
     print(f"{run.folder.name}\n  {spelt(targets[5])}\n  {spelt(sources[5])}\n  {rebuilt.text}")
-    own, shuffled = (
-        held_out_loss(sources),
-        held_out_loss([sources[i] for i in random.permutation(len(sources))]),
-    )
+    own = held_out_loss(sources)
+    shuffled = held_out_loss([sources[i] for i in random.permutation(len(sources))])
     return {"loss": own, "on shuffled sources": shuffled, "lower by, %": 100 * (1 - own / shuffled)}
 
 

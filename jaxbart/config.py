@@ -46,6 +46,11 @@ class StackShape:
     head_width: int
     hidden: int
 
+    @property
+    def cached_per_token(self) -> int:
+        """The numbers in one token's keys and values."""
+        return 2 * self.layers * self.heads * self.head_width
+
 
 @dataclass(frozen=True, kw_only=True)
 class Config:

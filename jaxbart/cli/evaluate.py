@@ -10,7 +10,8 @@ from jaxbart.cli.display import with_progress
 from jaxbart.cli.flags import LONG_HELP, Files, TaskName, io_flag, model_flag, task_flag, with_flags
 from jaxbart.errors import JaxbartError, require_choice
 from jaxbart.text.files import require_readable
-from jaxbart.text.records import Field, Record, read_records
+from jaxbart.text.records import Record, read_records
+from jaxbart.text.rows import Field
 
 _METRICS = ("rouge", "bleu", "perplexity", "accuracy", "squad")
 # For each head: the default source, pair and target fields, which are those of `train`.

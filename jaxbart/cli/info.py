@@ -49,12 +49,8 @@ def info(
     for side, tokens in (("encoder", length), ("decoder", target_length)):
         if side in config.sides:
             shape = config.stack(side)
-            rows.append(
-                (
-                    side,
-                    f"{shape.layers} layers, {shape.heads} heads; {batch_size} x {tokens:,} tokens",
-                )
-            )
+            load = f"{batch_size} x {tokens:,} tokens"
+            rows.append((side, f"{shape.layers} layers, {shape.heads} heads; {load}"))
     rows += [("head", config.head), ("parameters", f"{costs.parameters:,}")]
     rows += [(f"weights, {precision}", _scaled(costs.weight_bytes, "B"))]
     rows += [("forward pass", _scaled(costs.forward_flops, "FLOPs"))]

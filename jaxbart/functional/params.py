@@ -27,9 +27,7 @@ class HeadParams(TypedDict, total=False):
 
 
 class Params(TypedDict):
-    embedding: (
-        LinearParams  # Embeds both sides' tokens and, unless there is an `output`, scores them.
-    )
+    embedding: LinearParams  # For both sides' tokens. It scores them too, if there is no `output`.
     encoder: NotRequired[StackParams]
     decoder: NotRequired[StackParams]
     head: NotRequired[HeadParams]

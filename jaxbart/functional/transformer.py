@@ -183,9 +183,7 @@ def forward(
         raise JaxbartError("forward needs an encoder-decoder that generates; call the module.")
     check_ids(source_ids, config, "source_ids")
     check_ids(target_ids, config, "target_ids")
-    source, target = (
-        Tokens.padded(config, source_ids, source_mask),
-        Tokens.padded(config, target_ids),
-    )
+    source = Tokens.padded(config, source_ids, source_mask)
+    target = Tokens.padded(config, target_ids)
     hidden = final_states(params, config, source, target, dropout_key=dropout_key)
     return token_logits(params, config, hidden)

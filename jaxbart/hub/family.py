@@ -44,11 +44,8 @@ class Stored:
         return (tensor.T if self.is_transposed else tensor)[self.skipped_rows :]
 
     def to_file(self, parameter: np.ndarray) -> dict[str, np.ndarray]:
-        parameter = (
-            np.insert(parameter, [0] * self.skipped_rows, 0, axis=0)
-            if self.skipped_rows
-            else parameter
-        )
+        if self.skipped_rows:
+            parameter = np.insert(parameter, [0] * self.skipped_rows, 0, axis=0)
         if self.zero_if_absent:
             parameter = parameter[None]  # BART's bias of the logits has a batch axis.
         parts = [parameter] if self.is_tied else np.split(parameter, len(self.names))

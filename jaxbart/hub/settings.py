@@ -10,6 +10,8 @@ from jaxbart.errors import JaxbartError, require
 from jaxbart.hub.families import family_named
 from jaxbart.hub.family import NATIVE, Family
 from jaxbart.storage import VERSION_KEY, check_version, read_json_object, write_json
+from jaxbart.text.examples import Example
+from jaxbart.text.tokenizer import Wrapped
 
 FORMAT_VERSION = 1
 _TOKEN_IDS = ("decoder_start_token_id", "eos_token_id", "pad_token_id")
@@ -32,6 +34,17 @@ class Settings:
                 "generation_config.json."
             )
         return token
+
+    def example_of(self, tokens: Wrapped) -> Example:
+        """One text or pair, for a model of any shape. BART reads it with both of its sides."""
+        config, ids = self.config, tokens.ids
+        if not config.has_encoder:
+            return {"target": ids}
+        source: Example = {"source": ids}
+        if not config.has_decoder:
+            return source | {"types": tokens.types} if config.type_vocab_size > 1 else source
+        start = self.options.get("decoder_start_token_id")
+        return source | {"target": [ids[-1] if start is None else start, *ids[:-1]]}
 
 
 def read_settings(folder: Path) -> Settings:

@@ -15,7 +15,7 @@ from jaxbart.tasks.passes import run_passes
 from jaxbart.tasks.runtime import Runtime
 from jaxbart.tasks.sources import checked_pair
 from jaxbart.tasks.task import checked_batch_size
-from jaxbart.text.examples import Example, read_by
+from jaxbart.text.examples import Example
 from jaxbart.text.spans import STRIDE, WINDOW, Window, context_windows
 
 LONGEST_ANSWER = 30
@@ -71,11 +71,7 @@ class Answerer:
             yield best_answer(context, readings, self._longest)
 
     def _examples(self, question: Question) -> list[Example]:
-        config, start = (
-            self._runtime.config,
-            self._runtime.settings.options.get("decoder_start_token_id"),
-        )
-        return [read_by(config, tokens.ids, tokens.types, start) for tokens, _ in question.windows]
+        return [self._runtime.settings.example_of(tokens) for tokens, _ in question.windows]
 
 
 def best_answer(

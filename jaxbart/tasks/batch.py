@@ -120,10 +120,7 @@ class Batch:
 def check_memory(replica: Replica, plan: Plan, seats: int, longest_source: int) -> None:
     """Refuse a batch whose caches and logits alone exceed the device's memory."""
     config = replica.config
-    shape = config.stack("decoder")
-    per_token = (
-        2 * shape.layers * shape.heads * shape.head_width * cache_dtype(replica.params).itemsize
-    )
+    per_token = config.stack("decoder").cached_per_token * cache_dtype(replica.params).itemsize
     logits = plan.lanes * plan.depth * config.vocab_size * 4
     needed = seats * ((plan.slots + longest_source) * per_token + logits)
     remedy = "lower batch_size, num_beams or the maximum length"

@@ -16,7 +16,7 @@ from jaxbart.tasks.passes import run_passes
 from jaxbart.tasks.runtime import Runtime
 from jaxbart.tasks.sources import CUT_OR_REFUSE, Long, checked_pair, excess_to_cut, fitted, words_of
 from jaxbart.tasks.task import checked_batch_size
-from jaxbart.text.examples import Batch, Example, read_by
+from jaxbart.text.examples import Batch, Example
 
 TEMPLATE = "This example is {}."
 
@@ -71,9 +71,8 @@ class Classifier:
                 raise JaxbartError("A label fills the model's window; shorten it.")
             excess_to_cut(len(words[0]), room, name, self._long)
         pairs = [[words[0][:room], hypothesis] for hypothesis in self._hypotheses] or [words]
-        start = runtime.settings.options.get("decoder_start_token_id")
         wrapped = (fitted(runtime, name, self._long, *pair) for pair in pairs)
-        return [read_by(runtime.config, tokens.ids, tokens.types, start) for tokens in wrapped]
+        return list(map(runtime.settings.example_of, wrapped))
 
     def run(self, items: Iterable[list[Example]]) -> Iterator[Classification]:
         for _, rows in run_passes(self._runtime, _label_logits, items, list, self._batch_size):

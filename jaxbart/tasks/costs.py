@@ -45,11 +45,8 @@ def estimate_costs(
         layer, shape = shapes[side]["layers"][0], config.stack(side)
         per_token = 2 * (_weights(layer) - memory_weights(side)) + _PER_HIDDEN * shape.hidden
         per_token += _PER_FEATURE * config.d_model * len(layer) // 2
-        return (
-            shape.layers
-            * queries
-            * (per_token + keys * shape.heads * (4 * shape.head_width + _PER_SCORE))
-        )
+        per_key = shape.heads * (4 * shape.head_width + _PER_SCORE)
+        return shape.layers * queries * (per_token + keys * per_key)
 
     def memory_weights(side: Side) -> int:
         return _weights(shapes[side]["layers"][0].get("cross_attention", {}).get("key_value"))
@@ -67,14 +64,7 @@ def estimate_costs(
     if config.head == "language":
         shape, slots = config.stack("decoder"), beams * target + source
         step = stack("decoder", beams, slots) + beams * per_output
-        cache = (
-            2
-            * shape.layers
-            * shape.heads
-            * shape.head_width
-            * slots
-            * (4 if precision == "float32" else 2)
-        )
+        cache = slots * shape.cached_per_token * (4 if precision == "float32" else 2)
     return Costs(
         parameters=sum(leaf.size for leaf in jax.tree.leaves(shapes)),
         forward_flops=batch * forward,

@@ -69,9 +69,8 @@ class Generation:
         if not runtime.config.has_encoder:
             self._prompt_ending = self.options.decoder_prefix
             self.options = replace(self.options, decoder_prefix=())
-        self._first_number = (
-            first_number  # A resumed job goes on with the draws of the inputs that are left.
-        )
+        # A resumed job goes on with the draws of the inputs that are left.
+        self._first_number = first_number
 
     def prepare(self, input: Source, name: str) -> Parts:
         if self._runtime.config.has_encoder:

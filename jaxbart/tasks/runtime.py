@@ -77,9 +77,7 @@ class Runtime:
     @property
     def module(self) -> Any:
         if isinstance(self._weights, dict):
-            from jaxbart.nn.models import (
-                shape_for,
-            )  # Tasks do without Flax, which is slow to import.
+            from jaxbart.nn.models import shape_for  # Late, since Flax is slow to import.
 
             # The first use may be inside a caller's jit, whose tracers must not be kept.
             with jax.core.eval_context():

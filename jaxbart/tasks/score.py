@@ -60,11 +60,9 @@ class Scorer:
                 f"{name}: this model scores a target given a source; give both, as a pair or with "
                 "--target-field, or use a model such as openai-community/gpt2."
             )
-        source, text = (
-            (None, input)
-            if isinstance(input, str)
-            else checked_pair(input, name, "(source, target)")
-        )
+        source, text = None, input
+        if not isinstance(input, str):
+            source, text = checked_pair(input, name, "(source, target)")
         words = words_of(tokenizer.target, text, name)
         if source is not None and runtime.config.has_encoder:
             [ids] = source_parts(runtime, source, name, self._long, self._prefix)

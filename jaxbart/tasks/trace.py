@@ -19,7 +19,7 @@ from jaxbart.tasks.generation import Generation
 from jaxbart.tasks.runtime import Runtime
 from jaxbart.tasks.score import Scorer
 from jaxbart.tasks.sources import fitted, words_of
-from jaxbart.text.examples import IGNORED, Batch, Example, pad_examples, read_by
+from jaxbart.text.examples import IGNORED, Batch, Example, pad_examples
 
 Arrays = dict[str, np.ndarray]
 
@@ -140,8 +140,7 @@ def _example(
                 "This model does not generate; leave out the target and any options."
             )
         tokens = fitted(runtime, name, "error", words_of(runtime.tokenizer, text, name))
-        start = runtime.settings.options.get("decoder_start_token_id")
-        return read_by(config, tokens.ids, tokens.types, start), ""
+        return runtime.settings.example_of(tokens), ""
     if target is not None:
         if unused := options.keys() - {"task"}:
             raise JaxbartError(f"With a target nothing is generated; leave out {min(unused)}.")

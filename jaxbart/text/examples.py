@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Array, Int
 
-from jaxbart.config import Config
 from jaxbart.functional.transformer import Tokens
 
 IGNORED = -100  # The label of a token that has no loss.
@@ -31,17 +30,6 @@ class Batch(NamedTuple):
 def teacher_forced(source: Sequence[int], target: Sequence[int], start_token: int) -> Example:
     """The decoder reads the target one step behind the labels."""
     return {"source": source, "target": [start_token, *target[:-1]], "labels": target}
-
-
-def read_by(
-    config: Config, ids: Sequence[int], types: Sequence[int], start_token: int | None
-) -> Example:
-    """One text or pair, for a model of any shape. BART reads it with both of its sides."""
-    if not config.has_encoder:
-        return {"target": ids}
-    if not config.has_decoder:
-        return {"source": ids, "types": types} if config.type_vocab_size > 1 else {"source": ids}
-    return {"source": ids, "target": [ids[-1] if start_token is None else start_token, *ids[:-1]]}
 
 
 def pad_examples(examples: Sequence[Example], rows: int, lengths: Mapping[str, int]) -> Batch:

@@ -1,7 +1,5 @@
 """Read inputs from text, JSONL, JSON, CSV and TSV files, one at a time."""
 
-import csv
-import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,21 +8,12 @@ from typing import IO, Any, NamedTuple
 
 from jaxbart.errors import JaxbartError
 from jaxbart.text.files import display_name, open_text
+from jaxbart.text.rows import LARGEST_ROW, Field, Row
+from jaxbart.text.tables import table_rows
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 _TEXT_SUFFIXES = (".txt", ".md")
-_SEPARATORS = ",\t;|"
-_TITLE_LINES = 20
-LARGEST_ROW = 2**27  # Characters.
-
-Row = tuple[str, Any]  # Where it is; and its fields, or a JaxbartError that says why it has none.
-
-
-class Field(NamedTuple):
-    name: str
-    flag: str = "--field"  # The flag that chooses it, for messages.
-    is_text: bool = True  # Otherwise any JSON value will do.
 
 
 class Record(NamedTuple):
@@ -98,7 +87,7 @@ def texts_in(folder: Path) -> list[Path]:
 def _rows(file: IO[str], name: str, fields: Sequence[Field], by_line: bool) -> Iterable[Row]:
     suffix = _suffix(name)
     if suffix in _TABLE_SUFFIXES:
-        return _table_rows(file, name, fields[0], "," if suffix == ".csv" else "\t")
+        return table_rows(file, name, fields[0], "," if suffix == ".csv" else "\t")
     first_line = next((line for _, line in _lines(file, name)), "").strip()
     file.seek(0)
     unnamed_json = suffix not in _TEXT_SUFFIXES and first_line.startswith('{"')
@@ -148,67 +137,6 @@ def _json_document(file: IO[str], name: str) -> Iterator[Row]:
     document = _parse_json(file.read(), name, 1)
     for number, row in enumerate(document if isinstance(document, list) else [document], 1):
         yield f"{name}, item {number}", row
-
-
-def _table_rows(file: IO[str], name: str, field: Field, usual: str) -> Iterator[Row]:
-    header_line, separator, header = _find_header(file, name, field, usual)
-    csv.field_size_limit(LARGEST_ROW)
-    start = file.tell()
-    quoted = separator != "\t" or _quotes_pair_up(file, separator)
-    file.seek(start)
-    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-    reader = csv.reader(
-        file, delimiter=separator, quoting=quoting, strict=True, skipinitialspace=True
-    )
-    while True:
-        place = f"{name}, line {header_line + reader.line_num + 1}"
-        try:
-            cells = next(reader, None)
-        except csv.Error as error:
-            raise JaxbartError(f"{place} has a misplaced quote ({error}); fix it.") from None
-        if cells is None:
-            return
-        cells = [cell.strip() for cell in cells]
-        if any(cells[len(header) :]):
-            remedy = f"put quotes around text that contains {separator!r}"
-            yield (
-                place,
-                JaxbartError(f"{place} has more cells than the header's {len(header)}; {remedy}."),
-            )
-        elif any(cells) and cells != header:
-            yield (
-                place,
-                dict(zip(header, itertools.chain(cells, itertools.repeat("")), strict=False)),
-            )
-
-
-def _quotes_pair_up(file: IO[str], separator: str) -> bool:
-    """Whether a TSV is quoted as spreadsheets do. In plain TSV a quote is only a character."""
-    try:
-        for _ in csv.reader(file, delimiter=separator, strict=True):
-            pass
-    except csv.Error:
-        return False
-    return True
-
-
-def _find_header(file: IO[str], name: str, field: Field, usual: str) -> tuple[int, str, list[str]]:
-    """Read up to the line that names `field`, past any title above it."""
-    first_line = ""
-    for number in range(1, _TITLE_LINES + 1):
-        line = file.readline()[:4096].rstrip("\n")
-        first_line = first_line or line
-        for separator in usual + _SEPARATORS:
-            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-            header = [cell.strip() for cell in cells]
-            if matches := [cell for cell in header if cell.casefold() == field.name.casefold()]:
-                if matches.count(field.name) > 1:
-                    raise JaxbartError(f"{name} has two columns named {field.name!r}; rename one.")
-                return number, separator, header
-    raise JaxbartError(
-        f"{name} has no column {field.name!r} (it begins {first_line[:80]!r}); "
-        f"choose one with {field.flag}."
-    )
 
 
 def _find_key(row: Mapping[str, Any], name: str) -> str | None:

@@ -13,8 +13,9 @@ from jaxbart.functional.checks import check_ids
 from jaxbart.functional.heads import summary_position
 from jaxbart.hub.settings import Settings
 from jaxbart.recipe import Recipe, Task
-from jaxbart.text.examples import IGNORED, Example, read_by, teacher_forced
-from jaxbart.text.records import Field, Record, label_name, read_records
+from jaxbart.text.examples import IGNORED, Example, teacher_forced
+from jaxbart.text.records import Record, label_name, read_records
+from jaxbart.text.rows import Field
 from jaxbart.text.sentences import gather, join, sentence_ids
 from jaxbart.text.spans import STRIDE, WINDOW, context_windows, gold_span
 from jaxbart.text.tokenizer import Tokenizer, Wrapped
@@ -82,10 +83,8 @@ class Objective:
 
     def _fitted(self, tokenizer: Tokenizer, *texts: str) -> Wrapped | None:
         """The texts' tokens within the limit, or None if they are to be skipped."""
-        words, room = (
-            [tokenizer.words(text) for text in texts],
-            tokenizer.room(self.limit, len(texts)),
-        )
+        words = [tokenizer.words(text) for text in texts]
+        room = tokenizer.room(self.limit, len(texts))
         if (excess := sum(map(len, words)) - room) > 0:
             if self.recipe.long == "error":
                 raise JaxbartError(
@@ -100,9 +99,8 @@ class Objective:
         return tokenizer.wrap(*words)
 
     def _labelled(self, tokens: Wrapped, labels: dict[int, int]) -> Example:
-        start = self.settings.options.get("decoder_start_token_id")
         every = [labels.get(place, IGNORED) for place in range(len(tokens.ids))]
-        return read_by(self.config, tokens.ids, tokens.types, start) | {"labels": every}
+        return self.settings.example_of(tokens) | {"labels": every}
 
     def _blocks(
         self, records: Iterable[Record], room: int

@@ -54,8 +54,6 @@ def trainable(recipe: Recipe, start: Checkpoint) -> Any:
 
 
 def frozen_part(recipe: Recipe, start: Checkpoint) -> lora.Frozen | None:
-    return (
-        lora.Frozen(start.params, recipe.lora_alpha / recipe.lora_rank)
-        if recipe.lora_rank
-        else None
-    )
+    if not recipe.lora_rank:
+        return None
+    return lora.Frozen(start.params, recipe.lora_alpha / recipe.lora_rank)

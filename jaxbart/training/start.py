@@ -95,10 +95,8 @@ def _from_preset(recipe: Recipe, config: Config) -> Checkpoint:
 def _with_head(recipe: Recipe, trained: Checkpoint, labels: tuple[str, ...]) -> Checkpoint:
     """The model's own head is kept if it is the task's, and knows the labels."""
     require_tokenizer(trained.tokenizer)
-    config, head = (
-        replace(trained.settings.config, **recipe.architecture),
-        OBJECTIVES[recipe.task].head,
-    )
+    config = replace(trained.settings.config, **recipe.architecture)
+    head = OBJECTIVES[recipe.task].head
     _check_shape(recipe, config)
     params: Any = trained.params
     if config.head != head or not set(labels) <= set(config.labels):

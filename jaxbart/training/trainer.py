@@ -36,10 +36,8 @@ class Trainer:
         tokens_per_pass = self._open_data(run, start)
         self._check_memory(params, config, tokens_per_pass)
 
-        optimizer, self.schedule = (
-            optimizer_for(recipe, config),
-            jax.jit(schedule_for(recipe, config)),
-        )
+        optimizer = optimizer_for(recipe, config)
+        self.schedule = jax.jit(schedule_for(recipe, config))
         self._frozen = self._placement.put_state(frozen_part(recipe, start))
         self.state = self._placement.new_state(params, optimizer, recipe.seed)
         if checkpoints.steps:

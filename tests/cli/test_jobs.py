@@ -71,3 +71,14 @@ def test_a_file_of_another_job_or_of_the_users_is_never_overwritten(invoke, tmp_
     output.unlink()
     invoke(*arguments, output, input="Tide")
     assert output.read_text() == first
+
+
+@pytest.mark.parametrize("edited", ["mine\n", "mine " * 100], ids=["shorter", "longer"])
+def test_results_that_were_edited_are_not_resumed_over(invoke, tmp_path, edited):
+    output = tmp_path / "out.jsonl"
+    arguments = ["generate", "-", f"--model={TINY}", "--output", output]
+    invoke(*arguments, input="Tide")
+    output.write_text(edited)
+    with pytest.raises(JaxbartError, match="changed after it was written"):
+        invoke(*arguments, input="Tide")
+    assert output.read_text() == edited

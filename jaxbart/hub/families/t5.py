@@ -33,14 +33,13 @@ class _T5(Family):
     def read_settings(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         settings = super().read_settings(stored)
         kind = str(stored.get("feed_forward_proj", "relu"))
+        activation = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
         # Version 5 of `transformers` says that embeddings are tied even where it saves two.
         tied = stored.get("scale_decoder_outputs", stored.get("tie_word_embeddings", True))
         return settings | {
             "decoder_layers": settings["decoder_layers"] or settings["encoder_layers"],
             "gated_feed_forward": kind.startswith("gated-"),
-            "activation_function": "gelu_new"
-            if kind == "gated-gelu"
-            else kind.removeprefix("gated-"),
+            "activation_function": activation,
             "tie_word_embeddings": tied,
             "scale_output": tied,
         }
@@ -55,11 +54,9 @@ class _T5(Family):
 
     def tensor_names(self, path: str, config: Config, prefix: str) -> tuple[str, ...]:
         names = super().tensor_names(path, config, prefix)
-        return (
-            tuple(x.replace(".wi.", ".wi_1.") for x in names)
-            if config.gated_feed_forward
-            else names
-        )
+        if config.gated_feed_forward:
+            return tuple(name.replace(".wi.", ".wi_1.") for name in names)
+        return names
 
 
 T5 = _T5(
