@@ -1,5 +1,6 @@
 """Writing files and folders whole or not at all, and reading back what carries a version."""
 
+import errno
 import json
 import os
 import shutil
@@ -11,6 +12,7 @@ from typing import Any
 from jaxbart.errors import JaxbartError, is_integer
 
 VERSION_KEY = "jaxbart_format"
+_WRITE_FAULTS = (errno.ENOSPC, errno.EFBIG, errno.EACCES, errno.EROFS)
 
 
 @contextmanager
@@ -50,9 +52,11 @@ def only_writer(lock_file: Path, guarded: Path) -> Iterator[None]:
 
 
 def cannot_write(path: Path, error: Exception) -> JaxbartError:
-    cause = getattr(error, "strerror", None) or str(error).strip().partition("\n")[0][:300]
+    # Libraries bury the system's reason in long messages of their own.
+    reasons = [reason for reason in map(os.strerror, _WRITE_FAULTS) if reason in str(error)]
+    cause = getattr(error, "strerror", None) or [*reasons, str(error).strip()][0].partition("\n")[0]
     return JaxbartError(
-        f"Cannot write {path} ({cause}); check the disk's free space and permissions, "
+        f"Cannot write {path} ({cause:.300}); check the disk's free space and permissions, "
         "then run this again."
     )
 

@@ -1,6 +1,7 @@
 """Training checkpoints through Orbax: weights, optimiser, key and the position in the data."""
 
 import logging
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -60,12 +61,9 @@ class Checkpoints:
         )
         metrics = None if valid_loss is None else {"valid_loss": valid_loss}
         try:
-            with _quietly():
+            with _quietly(), _abandoned_writes_muted(self._folder):
                 self._manager.save(int(state.step), args=items, metrics=metrics, force=True)
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
-            # Each of the other abandoned writes would log its traceback when it is collected.
-            folder = self._folder.name
-            logging.getLogger("asyncio").addFilter(lambda x: folder not in str(x.exc_info))
             raise cannot_write(self._folder / str(int(state.step)), error) from None
 
     def restore(self, step: int, like: TrainState) -> tuple[TrainState, dict[str, Any]]:
@@ -115,6 +113,28 @@ def _abstract(array: Any) -> jax.ShapeDtypeStruct:
 
 def _valid_loss(metrics: dict[str, float]) -> float:
     return metrics["valid_loss"]
+
+
+@contextmanager
+def _abandoned_writes_muted(folder: Path) -> Iterator[None]:
+    """When one write fails, each of the others prints a traceback, whenever it ends.
+
+    So after a failure the filters stay.
+    """
+    report, logger = sys.unraisablehook, logging.getLogger("asyncio")
+
+    def report_others(fault: Any) -> None:
+        if str(fault.exc_value) != "Event loop is closed":
+            report(fault)
+
+    def is_unrelated(record: logging.LogRecord) -> bool:
+        return folder.name not in str(record.exc_info)
+
+    sys.unraisablehook = report_others
+    logger.addFilter(is_unrelated)
+    yield
+    sys.unraisablehook = report
+    logger.removeFilter(is_unrelated)
 
 
 @contextmanager

@@ -34,9 +34,11 @@ def test_parts_fit_and_lose_no_character_but_white_space(text, limit):
 
 
 def test_parts_end_with_sentences_and_the_last_is_no_stub():
-    parts = even_parts("Tide mill. " * 10 + "End.", tokenizer("bart"), 70)
+    text = "Tide mill. " * 10 + "End."
+    length = len(tokenizer("bart").words(text))
+    parts = even_parts(text, tokenizer("bart"), length - 1)
     assert all(tokenizer("bart").decode(part).endswith(".") for part in parts)
-    assert (len(parts), min(map(len, parts)) > 25) == (2, True)
+    assert (len(parts), min(map(len, parts)) > length / 3) == (2, True)
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ def test_a_full_disk_and_kills_also_during_a_save_change_no_loss(unbroken, tmp_p
     )
     run = python(*with_prelude(full, command(tmp_path)))
     assert (run.returncode, "Traceback" in run.stderr, kept_steps(tmp_path)) == (1, False, [2])
-    assert "free space" in run.stderr.splitlines()[-1]
+    assert "(File too large); check the disk's free space" in run.stderr.splitlines()[-1]
 
     before_the_rename = (
         "from orbax.checkpoint._src.path import atomicity\n"
