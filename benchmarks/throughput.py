@@ -18,6 +18,7 @@ from benchmarks.report import Table, report
 from benchmarks.workers.protocol import Output
 
 ARTICLES_PER_TURN = 64
+PRECISIONS = ["float32", "int8", "bfloat16"]
 
 
 class Entrant(NamedTuple):
@@ -79,7 +80,6 @@ def tabulate(replies: dict[Entrant, list[Reply]], highlights: list[str]) -> Tabl
     for (name, precision, batch_size, replicas), turns in replies.items():
         speeds, found = list(map(speed, turns[:full_turns])), outputs(name, precision)
         ours = map(speed, by_kind["jaxbart", precision])
-        closeness = rouge_l(found, outputs(name, "float32"))
         table[f"{name} {precision}"] = {
             "articles": len(found),
             "batch size": batch_size,
@@ -92,9 +92,13 @@ def tabulate(replies: dict[Entrant, list[Reply]], highlights: list[str]) -> Tabl
             "tokens per summary": sum(reply.tokens for reply in turns) / len(found),
             "peak memory GB by turn": [reply.peak_memory_bytes / 1e9 for reply in turns],
             **rouge(found, highlights[: len(found)]),
-            "ROUGE-L to own float32": statistics.mean(closeness),
-            f"the same, first {shared} articles": statistics.mean(closeness[:shared]),
         }
+        if (name, "float32") in by_kind:
+            closeness = rouge_l(found, outputs(name, "float32")[: len(found)])
+            table[f"{name} {precision}"] |= {
+                "ROUGE-L to own float32": statistics.mean(closeness),
+                f"the same, first {shared} articles": statistics.mean(closeness[:shared]),
+            }
     return table
 
 
@@ -104,16 +108,30 @@ def main() -> None:
     parser.add_argument("--articles", type=positive, default=200)
     parser.add_argument("--peer-turns", type=positive, help="stop CTranslate2 after this many")
     parser.add_argument("--batch-sizes", type=positive, nargs="+", default=[8, 16])
+    parser.add_argument(
+        "--fixed",
+        type=positive,
+        nargs=3,
+        metavar=("OURS", "THEIRS", "REPLICAS"),
+        help="skip the trials: the two batch sizes, and CTranslate2's replicas",
+    )
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
     arguments = parser.parse_args()
     texts = read_field(arguments.data, "article", arguments.articles)
     highlights = read_field(arguments.data, "highlights", arguments.articles)
 
+    def entrant(name: str, precision: str) -> Entrant:
+        if not arguments.fixed:
+            return fastest(name, precision, arguments.batch_sizes, texts)
+        ours, *theirs = arguments.fixed
+        return Entrant(name, precision, *([ours] if name == "jaxbart" else theirs))
+
     entrants = [
-        fastest(name, precision, arguments.batch_sizes, texts)
-        for precision in ("float32", "int8")
+        entrant(name, precision)
+        for precision in arguments.precisions
         for name in ("jaxbart", "ctranslate2")
+        if (name, precision) != ("ctranslate2", "bfloat16")  # It has none on a CPU.
     ]
-    entrants.append(entrants[0]._replace(precision="bfloat16"))
     facts = {"machine": describe_cpu(), "model": MODEL, "articles": len(texts)}
     report(
         "throughput", facts, tabulate(take_turns(entrants, texts, arguments.peer_turns), highlights)

@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import hypothesis
@@ -14,6 +15,23 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def compile_quickly(quickly):
+    """Here and in the commands that tests run."""
+    jax.config.update("jax_disable_most_optimizations", quickly)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(quickly)
+
+
+# Tiny models spend nearly all their time being compiled.
+compile_quickly(True)
+
+
+@pytest.fixture(autouse=True)
+def published_checkpoints_run_fully_optimised(request):
+    compile_quickly(not request.node.get_closest_marker("checkpoint"))
+    yield
+    compile_quickly(True)
 
 
 @pytest.fixture(scope="session")

@@ -62,9 +62,9 @@ def test_throughput_compares_turn_by_turn_and_scores_every_article():
         return [Reply([output] * n, x, 0, 0.0, "1") for n, x in zip(sizes, seconds, strict=True)]
 
     replies = {
-        throughput.Entrant("jaxbart", "float32", 8): turns("a b. c d.", 1, 2, 4, 99),
-        throughput.Entrant("ctranslate2", "float32", 8): turns("a b.", 3, 3, 8, 1),
+        throughput.Entrant("jaxbart", "float32", 8): turns("Tide mill. Old wheel.", 1, 2, 4, 99),
+        throughput.Entrant("ctranslate2", "float32", 8): turns("Tide mill.", 3, 3, 8, 1),
     }
-    table = throughput.tabulate(replies, ["c d. a b."] * 200)
+    table = throughput.tabulate(replies, ["Old wheel. Tide mill."] * 200)
     assert table["ctranslate2 float32"]["jaxbart's speed-up"] == 2
     assert table["jaxbart float32"]["ROUGE-Lsum"] == 100

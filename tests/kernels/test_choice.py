@@ -12,7 +12,7 @@ from jaxbart.host import cpu_features
 from jaxbart.kernels import fastest_ops
 from jaxbart.kernels.cpu import NativeOps, XlaCpuOps
 from jaxbart.kernels.gpu import FusedAttentionOps, has_cudnn_attention
-from jaxbart.tasks import model as model_module
+from jaxbart.tasks import runtime
 from tests.support import TINY, all_tokens, python, reference
 
 GENERATION = reference("generation.json")
@@ -25,7 +25,7 @@ def test_every_choice_of_ops_gives_the_tokens_of_transformers(tiny, monkeypatch,
     if ops is None:
         ops = fastest_ops(jax.default_backend(), tiny.config, "float32")
         ops = replace(ops, only_few_rows=True) if isinstance(ops, NativeOps) else ops
-    monkeypatch.setattr(model_module, "fastest_ops", lambda *_: ops)
+    monkeypatch.setattr(runtime, "fastest_ops", lambda *_: ops)
     # The long text makes the room for sources grow and then shrink again.
     long = "Tide " * 30
     results = tiny.generate([long, *GENERATION["texts"], long], num_beams=3, batch_size=2)
