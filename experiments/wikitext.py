@@ -22,6 +22,7 @@ from jaxbart.training.objectives import Denoise
 from jaxbart.training.run import Run
 
 DEFAULT = "permutation,infilling"
+SAMPLE = "The mill was built in the north of the city . It was closed after the war ."
 
 
 def split(text: Path, out: Path) -> list[Path]:
@@ -38,21 +39,25 @@ def measure(run: Run, test: Path) -> dict[str, Any]:
     model, random = read_checkpoint(run.model), np.random.default_rng(0)
     config, tokenizer = model.settings.config, require_tokenizer(model.tokenizer)
     objective = Denoise(run.recipe(), model.settings, tokenizer)
-    stored = ({k: np.array(x) for k, x in each.items()} for each in objective.stored([str(test)]))
-    examples = [objective.drawn(each, random) for each in stored]
-    sources, targets = ([list(x[name]) for x in examples] for name in ("source", "labels"))
+
+    def draw(path: Path) -> list[list[list[int]]]:
+        stored = ({k: np.array(x) for k, x in row.items()} for row in objective.stored([str(path)]))
+        examples = [objective.drawn(each, random) for each in stored]
+        return [[list(x[name]) for x in examples] for name in ("source", "labels")]
+
+    sources, targets = draw(test)
 
     def held_out_loss(sources: list[list[int]]) -> float:
         batch = seq2seq_batch(config, sources, targets, model.settings.start_token)
         return float(jax.jit(loss, static_argnums=1)(model.params, config, batch))
 
-    def spelt(ids: list[int]) -> str:
-        return "".join(map(tokenizer.name, ids[:-1])).replace("▁", " ").strip()
-
-    [rebuilt] = jaxbart.load(run.model).generate(sources[5:6], num_beams=1)
-    print(f"{run.folder.name}\n  {spelt(targets[5])}\n  {spelt(sources[5])}\n  {rebuilt.text}")
     own = held_out_loss(sources)
     shuffled = held_out_loss([sources[i] for i in random.permutation(len(sources))])
+    (sample := test.with_name("sample.txt")).write_text(SAMPLE)
+    noisy, _ = draw(sample)
+    [rebuilt] = jaxbart.load(run.model).generate(noisy, num_beams=1)
+    spelt = "".join(map(tokenizer.name, noisy[0][:-1])).replace("▁", " ").strip()
+    print(run.folder.name, spelt, rebuilt.text, sep="\n  ")
     return {"loss": own, "on shuffled sources": shuffled, "lower by, %": 100 * (1 - own / shuffled)}
 
 
