@@ -5,7 +5,6 @@ import functools
 import hashlib
 import os
 import platform
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +60,8 @@ def compiled_code_folder() -> Path:
 
     Whoever can write to it can run code as the user, so this raises OSError unless it is private.
     """
+    from importlib.metadata import version  # It would slow `--help`.
+
     processor = [platform.machine(), cpu_facts().get("model name"), sorted(cpu_features())]
     digest = hashlib.sha256(repr(processor).encode()).hexdigest()[:16]
     folder = cache_home() / f"jaxlib-{version('jaxlib')}-{digest}"

@@ -17,9 +17,13 @@ def test_compiled_code_is_private():
 
 
 @pytest.mark.parametrize(
-    ("name", "other"), [("cpu_features", lambda: {"novel"}), ("version", lambda _: "9.9")]
+    ("name", "other"),
+    [
+        ("jaxbart.host.cpu_features", lambda: {"novel"}),
+        ("importlib.metadata.version", lambda _: "9.9"),
+    ],
 )
 def test_compiled_code_is_not_shared_between_processors_or_versions(monkeypatch, name, other):
     before = host.compiled_code_folder()
-    monkeypatch.setattr(host, name, other)
+    monkeypatch.setattr(name, other)
     assert host.compiled_code_folder() != before

@@ -26,7 +26,7 @@ for command in (
     evaluate.evaluate,
     train.export,
 ):
-    app.command()(command)
+    app.command(short_help=command.__doc__)(command)
 
 
 def _print_version(wanted: bool) -> None:
@@ -50,6 +50,8 @@ def _root(
 def main() -> None:
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+    if sys.argv[1:] == ["--help"]:
+        app.rich_markup_mode = None  # Rich is slow to import, and this page has no panels to draw.
     try:
         app(prog_name="jaxbart")
     except JaxbartError as error:
