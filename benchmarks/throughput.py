@@ -94,7 +94,7 @@ def tabulate(replies: dict[Entrant, list[Reply]], highlights: list[str]) -> Tabl
             **rouge(found, highlights[: len(found)]),
         }
         if (name, "float32") in by_kind:
-            closeness = rouge_l(found, outputs(name, "float32")[: len(found)])
+            closeness = rouge_l(found, outputs(name, "float32"))
             table[f"{name} {precision}"] |= {
                 "ROUGE-L to own float32": statistics.mean(closeness),
                 f"the same, first {shared} articles": statistics.mean(closeness[:shared]),

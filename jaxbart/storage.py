@@ -53,8 +53,9 @@ def only_writer(lock_file: Path, guarded: Path) -> Iterator[None]:
 
 def cannot_write(path: Path, error: Exception) -> JaxbartError:
     # Libraries bury the system's reason in long messages of their own.
-    reasons = [reason for reason in map(os.strerror, _WRITE_FAULTS) if reason in str(error)]
-    cause = getattr(error, "strerror", None) or [*reasons, str(error).strip()][0].partition("\n")[0]
+    message = str(error).strip()
+    reasons = (reason for reason in map(os.strerror, _WRITE_FAULTS) if reason in message)
+    cause = getattr(error, "strerror", None) or next(reasons, message.partition("\n")[0])
     return JaxbartError(
         f"Cannot write {path} ({cause:.300}); check the disk's free space and permissions, "
         "then run this again."

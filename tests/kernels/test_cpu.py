@@ -42,7 +42,7 @@ def test_products_agree_with_numpy_and_skip_dead_rows(native, precision, rows, i
     params, exact = linear_params(normal(1, outs, ins) / np.float32(ins**0.5), precision)
     y = native.only(live).linear(params, x)
     expected = (x @ exact.T + params["bias"]) * live[:, None]
-    assert_allclose(y, expected, atol=6e-4 if precision == "int8" else 1e-5)
+    assert_allclose(y, expected, atol=3e-4 if precision == "int8" else 1e-5)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
