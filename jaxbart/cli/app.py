@@ -1,5 +1,6 @@
 """The `jaxbart` command. JAX is imported only once there is work, so help and errors are quick."""
 
+import logging
 import os
 import sys
 import warnings
@@ -55,6 +56,10 @@ def main() -> None:
     try:
         app(prog_name="jaxbart")
     except JaxbartError as error:
+        # The error is the last word: abandoned work would complain while Python exits.
+        logging.disable()
+        warnings.simplefilter("ignore")
+        sys.unraisablehook = lambda _: None
         sys.exit(f"error: {error}")
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" not in str(error):
