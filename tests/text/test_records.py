@@ -84,7 +84,7 @@ def test_in_plain_tsv_a_quote_is_a_character(tmp_path):
         ("a.csv", 'id,text\n1,"open\n2,b', "line 2 has a misplaced quote"),
         ("a.txt", b"%PDF-1.7", "not plain text"),
         ("a.txt", "é".encode() + b" caf\xe9 ", "mixes UTF-8"),
-        ("a.txt.gz", gzip.compress(b"words" * 50)[:-9], "Cannot read"),
+        ("a.txt.gz", gzip.compress(b"words" * 50, mtime=0)[:-9], "Cannot read"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_place(tmp_path, name, content, message):
