@@ -62,9 +62,9 @@ def schedule_for(recipe: Recipe, config: Config) -> optax.Schedule:
     return polynomial_schedule(peak, warmup, recipe.steps, power=power)
 
 
-def optimizer_for(recipe: Recipe, config: Config) -> optax.GradientTransformation:
+def optimizer_for(recipe: Recipe, schedule: optax.Schedule) -> optax.GradientTransformation:
     return adamw(
-        schedule_for(recipe, config),
+        schedule,
         weight_decay=recipe.weight_decay,
         beta2=recipe.adam_beta2,
         clip_norm=recipe.clip_norm,

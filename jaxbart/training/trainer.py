@@ -36,8 +36,8 @@ class Trainer:
         tokens_per_pass = self._open_data(run, start)
         self._check_memory(params, config, tokens_per_pass)
 
-        optimizer = optimizer_for(recipe, config)
-        self.schedule = jax.jit(schedule_for(recipe, config))
+        schedule = schedule_for(recipe, config)
+        self.schedule, optimizer = jax.jit(schedule), optimizer_for(recipe, schedule)
         self._frozen = self._placement.put_state(frozen_part(recipe, start))
         self.state = self._placement.new_state(params, optimizer, recipe.seed)
         if checkpoints.steps:
