@@ -5,14 +5,13 @@ python -m benchmarks.compare [--data cnn.jsonl]
 
 import argparse
 import statistics
-import sys
-from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import jax
 
 from benchmarks.articles import MODEL, add_article_arguments, chosen_articles, positive
-from benchmarks.engines import Engine, Reply
+from benchmarks.engines import ROUNDS, Engine, Reply, loaded, take_turns
 from benchmarks.machine import describe_cpu, memory_bandwidth
 from benchmarks.quality import agreement
 from benchmarks.report import Table, report
@@ -32,7 +31,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--wide", action="store_true", help="keep weights that fit float16 exactly in 32 bits"
     )
-    parser.add_argument("--rounds", type=positive, default=3)
+    parser.add_argument("--rounds", type=positive, default=ROUNDS)
     parser.add_argument("--no-startup", action="store_true", help="skip timing fresh processes")
     arguments = parser.parse_args()
     if arguments.precision == "int8" and "transformers" in arguments.peers:
@@ -63,22 +62,15 @@ def figures(opening: Reply, rounds: list[Reply]) -> dict[str, Any]:
     }
 
 
-def take_turns(names: list[str], texts: list[str], arguments: argparse.Namespace) -> Table:
-    beams, rounds = arguments.num_beams, {name: list[Reply]() for name in names}
-    with ExitStack() as stack:
-        engines = {}
-        for name in names:
-            settings = {"wide": arguments.wide} if name == "jaxbart" else {}
-            engines[name] = stack.enter_context(
-                Engine(name, MODEL, arguments.precision, **settings)
-            )
-        for engine in engines.values():
-            engine.wait_until_loaded()
+def measure(names: list[str], texts: list[str], arguments: argparse.Namespace) -> Table:
+    beams = arguments.num_beams
+    starters = {name: partial(Engine, name, MODEL, arguments.precision) for name in names}
+    starters["jaxbart"] = partial(starters["jaxbart"], wide=arguments.wide)
+    with loaded(starters) as engines:
         # This also warms each engine up.
         openings = {name: first_token(engine, texts, beams) for name, engine in engines.items()}
-        for name in names * arguments.rounds:
-            rounds[name].append(engines[name].summarize(texts, num_beams=beams))
-            print(f"{name}: {rounds[name][-1].seconds:.1f} s", file=sys.stderr)
+        runs = {name: partial(x.summarize, num_beams=beams) for name, x in engines.items()}
+        rounds = take_turns(runs, [texts] * arguments.rounds)
 
     table = {name: figures(openings[name], rounds[name]) for name in names}
     for name, column in table.items():
@@ -112,7 +104,7 @@ def main() -> None:
         **memory_limit(precision),
     }
     names = ["jaxbart", *arguments.peers]
-    table = take_turns(names, texts, arguments)
+    table = measure(names, texts, arguments)
     if not arguments.no_startup:
         options = {"num_beams": arguments.num_beams}
         startup = startup_seconds(arguments.peers, texts[0], precision, options)

@@ -4,10 +4,12 @@ python -m benchmarks.drafts [--data cnn.jsonl]
 """
 
 import argparse
+import statistics
+from functools import partial
 from typing import Any
 
 from benchmarks.articles import MODEL, add_article_arguments, chosen_articles
-from benchmarks.engines import Engine
+from benchmarks.engines import ROUNDS, Engine, take_turns
 from benchmarks.machine import describe_cpu
 from benchmarks.report import Table, report
 
@@ -28,12 +30,14 @@ CASES: list[tuple[str, str, bool, dict[str, dict[str, int]]]] = [
 
 
 def speed_up(engine: Engine, texts: list[str], options: dict[str, Any]) -> float:
-    """From text in to text out. On and off alternate by article, so that noise hits both."""
-    seconds = {False: 0.0, True: 0.0}
-    for text in texts:
-        for drafts in seconds:
-            seconds[drafts] += engine.summarize([text], drafts=drafts, **options).warm_seconds
-    return seconds[False] / seconds[True]
+    """From text in to text out. On and off alternate by article, and its median round counts."""
+    runs = {x: partial(engine.summarize, drafts=x == "on", **options) for x in ("off", "on")}
+    turns = [take_turns(runs, [[text]] * ROUNDS) for text in texts]
+    off, on = (
+        sum(statistics.median(reply.warm_seconds for reply in turn[name]) for turn in turns)
+        for name in runs
+    )
+    return off / on
 
 
 def main() -> None:

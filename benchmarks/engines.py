@@ -1,10 +1,11 @@
 """Engines as subprocesses, so that each has its own libraries, threads and peak memory."""
 
-import hashlib
 import json
 import os
 import subprocess
 import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -14,6 +15,7 @@ from benchmarks.workers.protocol import Output
 
 ROOT = Path(__file__).parent.parent
 CPU_ONLY = {"JAX_PLATFORMS": "cpu"}  # Where the peers run.
+ROUNDS = 3
 
 
 class Reply(NamedTuple):
@@ -69,10 +71,6 @@ class Engine:
             sys.exit(f"The {self.name} worker stopped; its error is above.")
         return Reply(**json.loads(line))
 
-    def wait_until_loaded(self) -> None:
-        """So that its loading does not compete with another engine's turn."""
-        self.summarize([])
-
     def __enter__(self) -> Self:
         return self
 
@@ -81,35 +79,23 @@ class Engine:
         self._process.communicate()
 
 
-def take_turns(
-    engines: dict[str, Engine],
-    inputs: list[Any],
-    batch_size: int = 1,
-    *,
-    warm_up: list[Any],
-    **options: Any,
-) -> dict[str, list[Reply]]:
-    """Three rounds, once every engine has loaded and run `warm_up`."""
-    for engine in engines.values():
-        engine.summarize(warm_up, batch_size, **options)
-    rounds = [
-        {name: x.summarize(inputs, batch_size, **options) for name, x in engines.items()}
-        for _ in range(3)
-    ]
-    return {name: [replies[name] for replies in rounds] for name in engines}
+@contextmanager
+def loaded[Name](starters: Mapping[Name, Callable[[], Engine]]) -> Iterator[dict[Name, Engine]]:
+    """Every engine, done loading so that none competes with another's turn."""
+    with ExitStack() as stack:
+        engines = {name: stack.enter_context(start()) for name, start in starters.items()}
+        for engine in engines.values():
+            engine.summarize([])
+        yield engines
 
 
-def peer_outputs(
-    name: str, model: str, precision: str, texts: list[str], batch_size: int, **options: Any
-) -> list[Output]:
-    """A pinned peer's summaries. They take minutes and never change, so they are kept."""
-    job = json.dumps([peers.REQUIREMENTS, name, model, precision, texts, batch_size, options])
-    kept = peers.HOME / "outputs" / f"{hashlib.sha256(job.encode()).hexdigest()}.json"
-    if not kept.exists():
-        with Engine(name, model, precision) as engine:
-            outputs = engine.summarize(texts, batch_size, **options).outputs
-        kept.parent.mkdir(parents=True, exist_ok=True)
-        partial = kept.with_suffix(".partial")
-        partial.write_text(json.dumps(outputs))
-        partial.rename(kept)
-    return list(json.loads(kept.read_text()))
+def take_turns[Name](
+    runs: Mapping[Name, Callable[[list[Any]], Reply]], rounds: Iterable[Sequence[Any]]
+) -> dict[Name, list[Reply]]:
+    """Each run gets each round's inputs in turn, so that the machine's drift hits all alike."""
+    replies = {name: list[Reply]() for name in runs}
+    for inputs in rounds:
+        for name, run in runs.items():
+            replies[name].append(reply := run(list(inputs)))
+            print(f"{name}: {reply.warm_seconds:.1f} s", file=sys.stderr)
+    return replies

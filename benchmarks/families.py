@@ -5,11 +5,11 @@ python -m benchmarks.families [--data cnn.jsonl]
 
 import argparse
 import statistics
-from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from benchmarks.articles import add_article_arguments, chosen_articles
-from benchmarks.engines import Engine, take_turns
+from benchmarks.engines import ROUNDS, Engine, loaded, take_turns
 from benchmarks.machine import describe_cpu
 from benchmarks.quality import agreement
 from benchmarks.report import Table, report
@@ -27,9 +27,13 @@ def compare(
     model: str, peers: tuple[str, ...], texts: list[str], batch_size: int, **options: Any
 ) -> dict[str, Any]:
     """A classifier's one label counts as a token."""
-    with ExitStack() as stack:
-        engines = {x: stack.enter_context(Engine(x, model, "float32")) for x in ("jaxbart", *peers)}
-        turns = take_turns(engines, texts, batch_size, warm_up=texts, **options)
+    with loaded({x: partial(Engine, x, model, "float32") for x in ("jaxbart", *peers)}) as engines:
+        runs = {
+            name: partial(engine.summarize, batch_size=batch_size, **options)
+            for name, engine in engines.items()
+        }
+        take_turns(runs, [texts])  # To warm up.
+        turns = take_turns(runs, [texts] * ROUNDS)
     speeds = {name: statistics.median(x.tokens / x.seconds for x in turns[name]) for name in turns}
     figures = {f"{name}, per second": speed for name, speed in speeds.items()}
     figures |= {f"speed-up over {name}": speeds["jaxbart"] / speeds[name] for name in peers}

@@ -8,7 +8,7 @@ import time
 from typing import get_args
 
 import jaxbart
-from benchmarks.articles import MODEL, add_article_arguments, chosen_articles
+from benchmarks.articles import MODEL, add_article_arguments, chosen_articles, positive
 from benchmarks.machine import describe_cpu
 from benchmarks.report import Table, report
 from jaxbart.config import Precision
@@ -20,7 +20,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_article_arguments(parser, count=300)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--num-beams", type=int, default=4)
+    parser.add_argument("--num-beams", type=positive, default=4)
     parser.add_argument("--precision", default="float32", choices=get_args(Precision))
     arguments = parser.parse_args()
     texts, description = chosen_articles(arguments)

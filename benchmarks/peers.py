@@ -1,11 +1,16 @@
-"""The peers' own environment, and the checkpoint converted for CTranslate2."""
+"""The peers' own environment, their answers, and the checkpoint converted for CTranslate2."""
 
+import hashlib
+import json
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from jaxbart.host import cache_home
+from jaxbart.storage import write_json
 
 HOME = cache_home() / "benchmarks"
 REQUIREMENTS = [
@@ -34,6 +39,16 @@ def interpreter() -> Path:
         subprocess.run([python, "-m", "pip", "install", "--quiet", *REQUIREMENTS], check=True)
         receipt.write_text(wanted)
     return python
+
+
+def remembered(question: Any, ask: Callable[[], Any]) -> Any:
+    """A pinned peer's answer. It takes minutes and never changes, so it is kept."""
+    digest = hashlib.sha256(json.dumps([REQUIREMENTS, question]).encode()).hexdigest()
+    kept = HOME / "answers" / f"{digest}.json"
+    if not kept.exists():
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        write_json(kept, {"answer": ask()})
+    return json.loads(kept.read_text())["answer"]
 
 
 def converted_for_ctranslate2(model: str, precision: str) -> Path:

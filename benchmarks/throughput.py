@@ -7,11 +7,11 @@ import argparse
 import itertools
 import statistics
 import sys
-from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple
 
 from benchmarks.articles import MODEL, positive, read_field
-from benchmarks.engines import Engine, Reply
+from benchmarks.engines import Engine, Reply, loaded, take_turns
 from benchmarks.machine import THREADS, describe_cpu
 from benchmarks.quality import rouge, rouge_l
 from benchmarks.report import Table, report
@@ -51,21 +51,10 @@ def fastest(name: str, precision: str, sizes: list[int], texts: list[str]) -> En
     return max(entrants, key=trial) if len(entrants) > 1 else entrants[0]
 
 
-def take_turns(
-    entrants: list[Entrant], texts: list[str], peer_turns: int | None
-) -> dict[Entrant, list[Reply]]:
-    replies = {entrant: list[Reply]() for entrant in entrants}
-    with ExitStack() as stack:
-        engines = {entrant: stack.enter_context(entrant.start()) for entrant in entrants}
-        for engine in engines.values():
-            engine.wait_until_loaded()
-        for group in itertools.batched(texts, ARTICLES_PER_TURN):
-            for entrant, engine in engines.items():
-                if entrant.name != "jaxbart" and len(replies[entrant]) == peer_turns:
-                    continue
-                replies[entrant].append(engine.summarize(list(group), entrant.batch_size))
-                print(f"{entrant}: {speed(replies[entrant][-1]):.1f} tokens/s", file=sys.stderr)
-    return replies
+def measure(entrants: list[Entrant], texts: list[str]) -> dict[Entrant, list[Reply]]:
+    with loaded({entrant: entrant.start for entrant in entrants}) as engines:
+        runs = {x: partial(engines[x].summarize, batch_size=x.batch_size) for x in entrants}
+        return take_turns(runs, itertools.batched(texts, ARTICLES_PER_TURN))
 
 
 def tabulate(replies: dict[Entrant, list[Reply]], highlights: list[str]) -> Table:
@@ -75,13 +64,11 @@ def tabulate(replies: dict[Entrant, list[Reply]], highlights: list[str]) -> Tabl
     def outputs(name: str, precision: str) -> list[Output]:
         return [output for reply in by_kind[name, precision] for output in reply.outputs]
 
-    shared = min(len(outputs(*kind)) for kind in by_kind)
     table: Table = {}
     for (name, precision, batch_size, replicas), turns in replies.items():
         speeds, found = list(map(speed, turns[:full_turns])), outputs(name, precision)
         ours = map(speed, by_kind["jaxbart", precision])
         table[f"{name} {precision}"] = {
-            "articles": len(found),
             "batch size": batch_size,
             "replicas": replicas,
             "tokens/s": statistics.median(speeds),
@@ -91,14 +78,11 @@ def tabulate(replies: dict[Entrant, list[Reply]], highlights: list[str]) -> Tabl
             ),
             "tokens per summary": sum(reply.tokens for reply in turns) / len(found),
             "peak memory GB by turn": [reply.peak_memory_bytes / 1e9 for reply in turns],
-            **rouge(found, highlights[: len(found)]),
+            **rouge(found, highlights),
         }
         if (name, "float32") in by_kind:
             closeness = rouge_l(found, outputs(name, "float32"))
-            table[f"{name} {precision}"] |= {
-                "ROUGE-L to own float32": statistics.mean(closeness),
-                f"the same, first {shared} articles": statistics.mean(closeness[:shared]),
-            }
+            table[f"{name} {precision}"]["ROUGE-L to own float32"] = statistics.mean(closeness)
     return table
 
 
@@ -106,7 +90,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", required=True, help="with `article` and `highlights` fields")
     parser.add_argument("--articles", type=positive, default=200)
-    parser.add_argument("--peer-turns", type=positive, help="stop CTranslate2 after this many")
     parser.add_argument("--batch-sizes", type=positive, nargs="+", default=[8, 16])
     parser.add_argument(
         "--fixed",
@@ -133,9 +116,7 @@ def main() -> None:
         if (name, precision) != ("ctranslate2", "bfloat16")  # It has none on a CPU.
     ]
     facts = {"machine": describe_cpu(), "model": MODEL, "articles": len(texts)}
-    report(
-        "throughput", facts, tabulate(take_turns(entrants, texts, arguments.peer_turns), highlights)
-    )
+    report("throughput", facts, tabulate(measure(entrants, texts), highlights))
 
 
 if __name__ == "__main__":

@@ -5,12 +5,12 @@ python -m benchmarks.train_step
 
 import argparse
 import statistics
-from contextlib import ExitStack
+from functools import partial
 
 import numpy as np
 
 from benchmarks.articles import positive
-from benchmarks.engines import Engine, take_turns
+from benchmarks.engines import ROUNDS, Engine, loaded, take_turns
 from benchmarks.machine import describe_cpu
 from benchmarks.report import Table, report
 
@@ -38,14 +38,14 @@ def main() -> None:
         [random.integers(4, 50000, (arguments.rows, length)).tolist() for length in lengths]
         for _ in range(arguments.steps)
     ]
-    with ExitStack() as stack:
-        engines = {
-            title: stack.enter_context(
-                Engine(name, MODEL, "float32", job="train", environment=variables)
-            )
-            for title, (name, variables) in ENTRANTS.items()
-        }
-        turns = take_turns(engines, batches, warm_up=batches[:1])
+    starters = {
+        title: partial(Engine, name, MODEL, "float32", job="train", environment=variables)
+        for title, (name, variables) in ENTRANTS.items()
+    }
+    with loaded(starters) as engines:
+        runs = {title: engine.summarize for title, engine in engines.items()}
+        take_turns(runs, [batches[:1]])  # To warm up.
+        turns = take_turns(runs, [batches] * ROUNDS)
     seconds = {
         x: statistics.median(turn.seconds for turn in turns[x]) / len(batches) for x in turns
     }

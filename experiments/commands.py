@@ -8,6 +8,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from jaxbart import JaxbartError
+from jaxbart.text.records import read_records
+from jaxbart.text.rows import Field
 from jaxbart.training.logs import read_metrics
 
 HERE = Path(__file__).parent
@@ -45,9 +48,12 @@ def evaluate(path: Path, **flags: object) -> dict[str, Any]:
     return found
 
 
-def read_rows(path: Path) -> list[dict[str, Any]]:
-    with path.open(encoding="utf-8") as file:
-        return list(map(json.loads, file))
+def read_rows(path: Path, *names: str) -> list[dict[str, Any]]:
+    fields = [Field(name, is_text=False) for name in names]
+    try:
+        return [dict(zip(names, x.values, strict=True)) for x in read_records(str(path), *fields)]
+    except JaxbartError as error:
+        sys.exit(f"error: {error}")
 
 
 def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> Path:

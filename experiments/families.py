@@ -3,6 +3,7 @@
 python -m experiments.families DATA_FOLDER
 """
 
+import argparse
 import json
 import subprocess
 import sys
@@ -17,8 +18,7 @@ from benchmarks import peers
 from benchmarks.articles import EXAMPLE
 from benchmarks.engines import ROOT
 from benchmarks.report import Table, report
-from experiments.commands import folders, read_rows
-from jaxbart.storage import write_json
+from experiments.commands import read_rows
 from jaxbart.tasks.answer import LONGEST_ANSWER, best_answer
 from jaxbart.text import metrics
 from jaxbart.text.spans import STRIDE, WINDOW
@@ -44,21 +44,18 @@ DECODINGS = [
 TOLERANCE = 1e-3
 
 
-def from_peer(out: Path, function: str, model: str, **arguments: Any) -> Any:
-    """Kept in `out`, since it takes minutes and never changes."""
-    kept = out / f"{function}-{model.replace('/', '--')}.json"
-    if not kept.exists():
+def from_peer(function: str, model: str, **arguments: Any) -> Any:
+    request = json.dumps({"model": model, **arguments})
+
+    def ask() -> Any:
         command = [str(peers.interpreter()), "-m", "experiments.peer", function]
-        request = json.dumps({"model": model, **arguments})
-        run = subprocess.run(
-            command, input=request, stdout=subprocess.PIPE, text=True, check=True, cwd=ROOT
-        )
-        write_json(kept, {"found": json.loads(run.stdout)})
-    return json.loads(kept.read_text())["found"]
+        return json.loads(subprocess.check_output(command, input=request, text=True, cwd=ROOT))
+
+    return peers.remembered([function, request], ask)
 
 
-def compare_model(out: Path, name: str) -> dict[str, Any]:
-    expected = from_peer(out, "forward", name, texts=TEXTS, decodings=DECODINGS)
+def compare_model(name: str) -> dict[str, Any]:
+    expected = from_peer("forward", name, texts=TEXTS, decodings=DECODINGS)
     model = jaxbart.load(name)
     same = [model.tokenize(text) == x["ids"] for text, x in zip(TEXTS, expected, strict=True)]
     for index, options in enumerate(DECODINGS if model.config.head == "language" else []):
@@ -74,17 +71,17 @@ def compare_model(out: Path, name: str) -> dict[str, Any]:
     }
 
 
-def compare_mnli(out: Path, rows: list[dict[str, Any]]) -> dict[str, Any]:
+def compare_mnli(rows: list[dict[str, Any]]) -> dict[str, Any]:
     pairs = [(row["premise"], row["hypothesis"]) for row in rows]
     ours = [x.label for x in jaxbart.load(MNLI).classify(pairs)]
     return _scores(
-        "accuracy", ours, from_peer(out, "labels", MNLI, pairs=pairs), [[x["label"]] for x in rows]
+        "accuracy", ours, from_peer("labels", MNLI, pairs=pairs), [[x["label"]] for x in rows]
     )
 
 
-def compare_squad(out: Path, rows: list[dict[str, Any]]) -> dict[str, Any]:
+def compare_squad(rows: list[dict[str, Any]]) -> dict[str, Any]:
     pairs = [(row["question"], row["context"]) for row in rows]
-    readings = from_peer(out, "readings", SQUAD, pairs=pairs, window=WINDOW, stride=STRIDE)
+    readings = from_peer("readings", SQUAD, pairs=pairs, window=WINDOW, stride=STRIDE)
     theirs = [
         best_answer(
             context, [(np.array(x), offsets) for x, offsets in windows], LONGEST_ANSWER
@@ -107,13 +104,16 @@ def _scores(
 
 
 def main() -> None:
-    data, out = folders(__doc__, "families")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder of the data files")
+    data = parser.parse_args().data
+    mnli = read_rows(data / "mnli.jsonl", "premise", "hypothesis", "label")[:500]
+    squad = read_rows(data / "squad.jsonl", "question", "context", "answers")
     table: Table = {}
     for name in MODELS:
-        table[name] = compare_model(out, name)
+        table[name] = compare_model(name)
         print(name, table[name], file=sys.stderr)
-    table["MNLI"] = compare_mnli(out, read_rows(data / "mnli.jsonl")[:500])
-    table["SQuAD"] = compare_squad(out, read_rows(data / "squad.jsonl"))
+    table["MNLI"], table["SQuAD"] = compare_mnli(mnli), compare_squad(squad)
     report("families", {}, table)
     if differing := [name for name, column in table.items() if not column["agrees"]]:
         sys.exit(f"Different from transformers: {', '.join(differing)}")

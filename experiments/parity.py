@@ -6,13 +6,23 @@ python -m experiments.parity cnn.jsonl
 import argparse
 import sys
 
+from benchmarks import peers
 from benchmarks.articles import MODEL, positive, read_field
-from benchmarks.engines import Engine, peer_outputs
+from benchmarks.engines import Engine
 from benchmarks.machine import describe_cpu
 from benchmarks.report import Table, report
+from benchmarks.workers.protocol import Output
 
 DECODINGS = {"beam 4": {}, "greedy": {"num_beams": 1}}
 RUNS = {"alone, with drafts": (1, True), "batch of 8, no drafts": (8, False)}
+
+
+def from_transformers(texts: list[str], options: dict[str, int]) -> list[Output]:
+    def ask() -> list[Output]:
+        with Engine("transformers", MODEL, "float32") as engine:
+            return engine.summarize(texts, 1, **options).outputs
+
+    return peers.remembered([MODEL, texts, options], ask)
 
 
 def main() -> None:
@@ -26,7 +36,7 @@ def main() -> None:
     differing = []
     with Engine("jaxbart", MODEL, "float32") as engine:
         for decoding, options in DECODINGS.items():
-            expected = peer_outputs("transformers", MODEL, "float32", texts, 1, **options)
+            expected = from_transformers(texts, options)
             for run, (batch_size, drafts) in RUNS.items():
                 outputs = engine.summarize(texts, batch_size, drafts=drafts, **options).outputs
                 wrong = [i for i, output in enumerate(outputs) if output != expected[i]]

@@ -12,6 +12,7 @@ from benchmarks.report import Table, report
 from experiments.commands import evaluate, folders, jaxbart, read_rows, train, write_rows
 from jaxbart.text.sentences import split_sentences
 
+FIELDS = ("source", "target", "targets")
 VALID_ROWS, EXPORT_ROWS = 100, 10
 DECODINGS: list[dict[str, Any]] = [
     {"num_beams": 1, "min_length": 16, "max_length": 48},
@@ -21,12 +22,13 @@ DECODINGS: list[dict[str, Any]] = [
 
 def main() -> None:
     data, out = folders(__doc__, "scitldr")
-    valid = write_rows(out / "valid.jsonl", read_rows(data / "scitldr.dev.jsonl")[:VALID_ROWS])
+    dev = read_rows(data / "scitldr.dev.jsonl", *FIELDS)
+    valid = write_rows(out / "valid.jsonl", dev[:VALID_ROWS])
     model, minutes = train("scitldr", out / "run", train=data / "scitldr.train.jsonl", valid=valid)
     rouge = partial(evaluate, metric="rouge", target_field="targets")
     decoding = max(DECODINGS, key=lambda x: rouge(valid, model=model, **x)["rouge1"])
 
-    rows = read_rows(data / "scitldr.test.jsonl")
+    rows = read_rows(data / "scitldr.test.jsonl", *FIELDS)
     test = write_rows(
         out / "test.jsonl", (x | {"lead": split_sentences(x["source"])[0]} for x in rows)
     )

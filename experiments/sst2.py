@@ -14,7 +14,7 @@ HELD_OUT = 200
 
 def main() -> None:
     data, out = folders(__doc__, "sst2")
-    rows = read_rows(data / "sst2.train.jsonl")
+    rows = read_rows(data / "sst2.train.jsonl", "sentence", "label")
     random.Random(0).shuffle(rows)
     valid = write_rows(out / "valid.jsonl", rows[:HELD_OUT])
     rest = write_rows(out / "train.jsonl", rows[HELD_OUT:])
