@@ -49,6 +49,12 @@ def reuse_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
+def release_freed_memory() -> None:
+    """Have glibc return its free pages. It seldom reuses a large block for another aligned one."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def cache_home() -> Path:
     if chosen := os.environ.get("JAXBART_CACHE"):
         return Path(chosen).absolute()

@@ -10,7 +10,7 @@ import numpy as np
 from jaxbart.decoding.plan import Plan
 from jaxbart.decoding.processors import NO_TOKEN
 from jaxbart.decoding.sequences import PASSES_PER_CHECK, Sequences
-from jaxbart.host import require_memory
+from jaxbart.host import release_freed_memory, require_memory
 from jaxbart.tasks import programs
 from jaxbart.tasks.runtime import Replica
 from jaxbart.tasks.step import cache_dtype
@@ -18,6 +18,7 @@ from jaxbart.text.buckets import power_of_two_bucket, source_bucket
 
 _SMALLEST_SOURCE_CAPACITY = 128
 _MOST_ROOMY_SEATS = 16
+_LARGE_BATCH_BYTES = 2**28  # Below this, faulting released pages in again is not worth the time.
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class Batch:
         roomy = replica.ops.skips_padding and seats <= _MOST_ROOMY_SEATS
         self._least_capacity = self._window if roomy else _SMALLEST_SOURCE_CAPACITY
         capacity = self._source_capacity()
+        if _bytes_needed(replica, plan, seats, capacity) > _LARGE_BATCH_BYTES:
+            release_freed_memory()  # Or the caches of earlier batches would pile up.
         with jax.default_device(replica.device):
             state = programs.vacant(
                 replica.params,
@@ -119,9 +122,14 @@ class Batch:
 
 def check_memory(replica: Replica, plan: Plan, seats: int, longest_source: int) -> None:
     """Refuse a batch whose caches and logits alone exceed the device's memory."""
-    config = replica.config
-    per_token = config.stack("decoder").cached_per_token * cache_dtype(replica.params).itemsize
-    logits = plan.lanes * plan.depth * config.vocab_size * 4
-    needed = seats * ((plan.slots + longest_source) * per_token + logits)
+    needed = _bytes_needed(replica, plan, seats, longest_source)
     remedy = "lower batch_size, num_beams or the maximum length"
     require_memory(needed, replica.device, "This batch", remedy)
+
+
+def _bytes_needed(replica: Replica, plan: Plan, seats: int, source_length: int) -> int:
+    config = replica.config
+    per_token = config.stack("decoder").cached_per_token * cache_dtype(replica.params).itemsize
+    cached = plan.slots + (source_length if config.has_encoder else 0)
+    logits = plan.lanes * plan.depth * config.vocab_size * 4
+    return seats * (cached * per_token + logits)

@@ -37,8 +37,7 @@ def open_batch(
 ) -> Batch:
     room = max(_prompt_room(replica, job) for job in jobs)
     plan = make_plan(options, draft_length(replica, options, seats, drafts), room)
-    longest_source = max(len(job.ids) for job in jobs) if replica.config.has_encoder else 0
-    check_memory(replica, plan, seats, longest_source)
+    check_memory(replica, plan, seats, longest_source=max(len(job.ids) for job in jobs))
     return Batch(replica, plan, seats, seed)
 
 
