@@ -5,27 +5,35 @@ import os
 from jaxbart.config import Config, Precision
 from jaxbart.functional.ops import PLAIN, Ops
 from jaxbart.host import cpu_features
-from jaxbart.kernels.build import register_kernels
+from jaxbart.kernels.build import register_kernels, supported_lanes
 from jaxbart.kernels.cpu import NativeOps, XlaCpuOps
 from jaxbart.kernels.gpu import FusedAttentionOps, has_cudnn_attention
+
+# Where a processor has these, XLA uses them, and the kernels do not.
+_DOT_PRODUCT_INSTRUCTIONS = {"int8": "avx512_vnni", "bfloat16": "avx512_bf16"}
 
 
 def _allowed() -> bool:
     return os.environ.get("JAXBART_KERNELS") != "0"
 
 
+def _kernel_lanes() -> int:
+    """The width of the CPU kernels to use, or 0 for none."""
+    lanes = max(supported_lanes(), default=0)
+    return lanes if _allowed() and register_kernels(lanes) else 0
+
+
 def reads_float16(platform: str) -> bool:
     """Only the CPU kernels read float16 weights faster than float32."""
-    return platform == "cpu" and _allowed() and register_kernels()
+    return platform == "cpu" and _kernel_lanes() > 0
 
 
 def fastest_ops(platform: str, config: Config, precision: Precision) -> Ops:
-    allowed = _allowed()
     if platform == "cpu":
-        if allowed and register_kernels():
-            return NativeOps(only_few_rows="avx512f" in cpu_features())
+        if lanes := _kernel_lanes():
+            xla_is_faster = _DOT_PRODUCT_INSTRUCTIONS.get(precision) in cpu_features()
+            return NativeOps(lanes=lanes, only_few_rows=xla_is_faster)
         return XlaCpuOps()
     head_width = config.stack(config.sides[0]).head_width
-    if platform == "gpu" and allowed and precision != "float32" and has_cudnn_attention(head_width):
-        return FusedAttentionOps()
-    return PLAIN
+    may_fuse = platform == "gpu" and _allowed() and precision != "float32"
+    return FusedAttentionOps() if may_fuse and has_cudnn_attention(head_width) else PLAIN

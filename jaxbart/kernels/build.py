@@ -16,22 +16,21 @@ import jax
 from jaxbart.host import compiled_code_folder, cpu_features
 
 _SOURCES = Path(__file__).parent / "native"
-_FEATURES = ("avx2", "fma", "f16c")
-_FLAGS = (
-    *(f"-m{name}" for name in _FEATURES),
-    "-O2",
-    "-std=c++20",
-    "-shared",
-    "-fPIC",
-    "-DNDEBUG",
-    "-w",
-)
+_AVX2 = ("avx2", "fma", "f16c")
+_FEATURES_BY_LANES = {8: _AVX2, 16: (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")}
+_FLAGS = ("-O2", "-std=c++20", "-shared", "-fPIC", "-fvisibility=hidden", "-DNDEBUG", "-w")
 _TARGETS = ("jaxbart_linear", "jaxbart_attention")
 
 
-def _library() -> Path | None:
+def supported_lanes() -> list[int]:
+    """The widths, in floats, of the vectors for which this processor can run the kernels."""
+    return [lanes for lanes, needs in _FEATURES_BY_LANES.items() if cpu_features() >= set(needs)]
+
+
+def _library(lanes: int) -> Path | None:
     """The compiled kernels, or None if they are not built and there is no compiler."""
-    digest = hashlib.sha256(repr(_FLAGS).encode())
+    flags = [*(f"-m{name}" for name in _FEATURES_BY_LANES[lanes]), *_FLAGS]
+    digest = hashlib.sha256(repr(flags).encode())
     for source in sorted(_SOURCES.iterdir()):
         digest.update(source.read_bytes())
     library = compiled_code_folder() / f"kernels-{digest.hexdigest()[:16]}.so"
@@ -44,7 +43,7 @@ def _library() -> Path | None:
     with tempfile.TemporaryDirectory(dir=library.parent) as folder:
         built = Path(folder, library.name)
         files = [f"-I{jax.ffi.include_dir()}", str(_SOURCES / "handlers.cc"), "-o", str(built)]
-        run = subprocess.run([*compiler, *_FLAGS, *files], capture_output=True, text=True)
+        run = subprocess.run([*compiler, *flags, *files], capture_output=True, text=True)
         if run.returncode:
             raise OSError(f"{compiler[0]} failed: {run.stderr.strip()[:200]}")
         built.replace(library)
@@ -52,12 +51,12 @@ def _library() -> Path | None:
 
 
 @functools.cache
-def register_kernels() -> bool:
+def register_kernels(lanes: int) -> bool:
     """Make the kernels callable through `jax.ffi`. False where they cannot run."""
-    if not cpu_features().issuperset(_FEATURES):
+    if lanes not in supported_lanes():
         return False
     try:
-        if (path := _library()) is None:
+        if (path := _library(lanes)) is None:
             return False
         library = ctypes.CDLL(str(path))
     except OSError as error:
@@ -68,5 +67,6 @@ def register_kernels() -> bool:
         )
         return False
     for target in _TARGETS:
-        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(getattr(library, target)))
+        handler = jax.ffi.pycapsule(getattr(library, target))
+        jax.ffi.register_ffi_target(f"{target}_{lanes}", handler)
     return True

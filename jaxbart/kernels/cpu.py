@@ -13,7 +13,7 @@ from jaxbart.errors import JaxbartError
 from jaxbart.functional.linear import Int8Matrix, LinearParams, contract, widen
 from jaxbart.functional.ops import Ops
 
-_LANES = 8
+_QUARTET = 4
 _WIDEST_HEAD = 256
 _FEW_ROWS = 64
 _WEIGHT_TYPES = ("float32", "float16", "bfloat16", "int8")
@@ -39,10 +39,11 @@ class XlaCpuOps(Ops):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class NativeOps(XlaCpuOps):
-    """The AVX2 kernels. They have no gradient, and skip dead rows and masked keys."""
+    """The kernels. They have no gradient, and skip dead rows and masked keys."""
 
     live: Bool[Array, "*rows"] | None = None
-    # Where XLA has wider vectors than the kernels, it keeps the products that arithmetic limits.
+    lanes: int = field(default=8, metadata={"static": True})  # Floats in a vector.
+    # Where XLA has faster instructions, it keeps the products that arithmetic limits.
     only_few_rows: bool = field(default=False, metadata={"static": True})
 
     @property
@@ -61,7 +62,7 @@ class NativeOps(XlaCpuOps):
         values, scale = weight if isinstance(weight, Int8Matrix) else (weight, jnp.zeros(0))
         rows, bias = x.shape[:-1], params.get("bias", jnp.zeros(len(values)))
         too_many = self.only_few_rows and math.prod(rows) > _FEW_ROWS // 2
-        if too_many or x.shape[-1] % 16 or values.dtype.name not in _WEIGHT_TYPES:
+        if too_many or x.shape[-1] % (2 * self.lanes) or values.dtype.name not in _WEIGHT_TYPES:
             return super().linear(params, x)
         if x.shape[-1] != values.shape[1] or bias.shape != values.shape[:1]:
             raise JaxbartError(
@@ -70,21 +71,23 @@ class NativeOps(XlaCpuOps):
         live = jnp.ones(rows, bool) if self.live is None else self.live
         result = jax.ShapeDtypeStruct((*rows, len(values)), jnp.float32)
         floats = [array.astype(jnp.float32) for array in (x, scale, bias)]
-        return jax.ffi.ffi_call("jaxbart_linear", result)(floats[0], values, *floats[1:], live)
+        call = jax.ffi.ffi_call(f"jaxbart_linear_{self.lanes}", result)
+        return call(floats[0], values, *floats[1:], live)
 
     def attention(
         self, query: Array, key: Array, value: Array, mask: Array | None, **extras: Any
     ) -> Array:
         batch, _, queries, width = query.shape
-        if extras or width % _LANES or width > _WIDEST_HEAD:
+        if extras or width % self.lanes or width > _WIDEST_HEAD:
             return super().attention(query, key, value, mask, **extras)
         keys = key.shape[-2]
         visible = jnp.broadcast_to(True if mask is None else mask, (batch, 1, queries, keys))[:, 0]
         if self.live is not None:
             visible &= self.live[..., None]
-        # The kernel reads the mask of eight queries for one key as one word.
-        visible = jnp.pad(visible, ((0, 0), (0, -queries % _LANES), (0, 0)))
-        visible = visible.reshape(batch, -1, _LANES, keys).swapaxes(-1, -2)
+        # The kernel takes queries in groups, and reads a group's mask for one key as one word.
+        group = _QUARTET if queries <= 2 * _QUARTET else self.lanes
+        visible = jnp.pad(visible, ((0, 0), (0, -queries % group), (0, 0)))
+        visible = visible.reshape(batch, -1, group, keys).swapaxes(-1, -2)
         result = jax.ShapeDtypeStruct(query.shape, jnp.float32)
-        call = jax.ffi.ffi_call("jaxbart_attention", result)
+        call = jax.ffi.ffi_call(f"jaxbart_attention_{self.lanes}", result)
         return call(query.astype(jnp.float32), key, value, visible)

@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jaxbart import functional as F
+from jaxbart import kernels
 from jaxbart.functional.ops import PLAIN
 from jaxbart.host import cpu_features
 from jaxbart.kernels import fastest_ops
@@ -19,7 +20,7 @@ GENERATION = reference("generation.json")
 BEAM_CASE = next(case for case in GENERATION["cases"] if case["options"] == {"num_beams": 3})
 
 
-@pytest.mark.parametrize("choice", ["plain", "xla", "wide vectors"])
+@pytest.mark.parametrize("choice", ["plain", "xla", "many rows by xla"])
 def test_every_choice_of_ops_gives_the_tokens_of_transformers(tiny, monkeypatch, choice):
     ops = {"plain": PLAIN, "xla": XlaCpuOps()}.get(choice)
     if ops is None:
@@ -31,6 +32,18 @@ def test_every_choice_of_ops_gives_the_tokens_of_transformers(tiny, monkeypatch,
     results = tiny.generate([long, *GENERATION["texts"], long], num_beams=3, batch_size=2)
     assert [all_tokens(result) for result in results[1:-1]] == BEAM_CASE["tokens"]
     assert results[0].tokens == results[-1].tokens
+
+
+@pytest.mark.parametrize(
+    ("feature", "precision"), [("avx512_vnni", "int8"), ("avx512_bf16", "bfloat16")]
+)
+def test_xla_keeps_only_the_large_products_it_has_instructions_for(
+    tiny, monkeypatch, feature, precision
+):
+    monkeypatch.setattr(kernels, "_kernel_lanes", lambda: 16)
+    monkeypatch.setattr(kernels, "cpu_features", lambda: {feature})
+    for other in ("float32", "bfloat16", "int8"):
+        assert fastest_ops("cpu", tiny.config, other).only_few_rows == (other == precision)
 
 
 @pytest.mark.parametrize(("compiler", "warns"), [("no-such-compiler", False), ("false", True)])

@@ -10,21 +10,20 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxbart import functional as F
-from jaxbart.host import cpu_features
-from jaxbart.kernels.build import register_kernels
+from jaxbart.kernels.build import register_kernels, supported_lanes
 from jaxbart.kernels.cpu import NativeOps, XlaCpuOps
 from tests.support import normal
 
 PRECISIONS = ["float32", "float16", "bfloat16", "int8"]
 
 
-@pytest.fixture(scope="module")
-def native():
-    if "avx2" not in cpu_features() or not shutil.which(os.environ.get("CXX", "c++")):
-        pytest.skip("the kernels need AVX2 and a C++ compiler")
-    assert register_kernels()
+@pytest.fixture(scope="module", params=[8, 16], ids=["AVX2", "AVX-512"])
+def native(request):
+    if request.param not in supported_lanes() or not shutil.which(os.environ.get("CXX", "c++")):
+        pytest.skip("the kernels need these vectors and a C++ compiler")
+    assert register_kernels(request.param)
     with jax.default_device(jax.devices("cpu")[0]):
-        yield NativeOps()
+        yield NativeOps(lanes=request.param)
 
 
 def linear_params(weight, precision):
@@ -35,9 +34,12 @@ def linear_params(weight, precision):
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
-@given(rows=st.integers(1, 70), ins=st.sampled_from([16, 48, 1040]), outs=st.integers(1, 150))
-@example(rows=201, ins=4096, outs=97)
-def test_products_agree_with_numpy_and_skip_dead_rows(native, precision, rows, ins, outs):
+@given(rows=st.integers(1, 70), steps=st.sampled_from([1, 3, 65]), outs=st.integers(1, 150))
+@example(rows=201, steps=128, outs=97)
+@example(rows=90, steps=65, outs=53)
+@example(rows=100, steps=1, outs=5)
+def test_products_agree_with_numpy_and_skip_dead_rows(native, precision, rows, steps, outs):
+    ins = steps * 2 * native.lanes
     x, live = normal(0, rows, ins), normal(rows, rows) > -1
     params, exact = linear_params(normal(1, outs, ins) / np.float32(ins**0.5), precision)
     y = native.only(live).linear(params, x)
@@ -47,16 +49,16 @@ def test_products_agree_with_numpy_and_skip_dead_rows(native, precision, rows, i
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_a_rows_bits_do_not_depend_on_the_other_rows(native, precision):
-    x, (params, _) = normal(0, 211, 2048), linear_params(normal(1, 50, 2048), precision)
+    x, (params, _) = normal(0, 211, 2080), linear_params(normal(1, 50, 2080), precision)
     together = native.linear(params, x)
-    for rows in (slice(3, 4), slice(5, 8), slice(100, 109), slice(30, 63)):
+    for rows in (slice(3, 4), slice(5, 8), slice(100, 109), slice(30, 63), slice(9, 99)):
         assert_array_equal(native.linear(params, x[rows]), together[rows])
 
 
 def test_every_float16_weight_gives_the_bits_that_float32_does(native):
     weight = np.arange(2**16, dtype=np.uint16).view(np.float16)
-    weight = weight[np.isfinite(weight)].reshape(-1, 16)
-    x, bias = normal(0, 5, 16), np.zeros(len(weight), np.float32)
+    weight = weight[np.isfinite(weight)].reshape(-1, 32)
+    x, bias = normal(0, 5, 32), np.zeros(len(weight), np.float32)
     narrow, wide = ({"weight": w, "bias": bias} for w in (weight, weight.astype(np.float32)))
     assert_array_equal(native.linear(narrow, x), native.linear(wide, x))
 
@@ -71,11 +73,13 @@ def test_int8_survives_the_extremes(native, copies):
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-@given(queries=st.integers(1, 60), keys=st.integers(1, 100), width=st.sampled_from([8, 24, 64]))
-@example(queries=25, keys=33, width=256)
-@example(queries=7, keys=130, width=24)
-@example(queries=4, keys=65, width=64)
-def test_attention_agrees_with_float64(native, dtype, queries, keys, width):
+@given(queries=st.integers(1, 60), keys=st.integers(1, 100), vectors=st.sampled_from([1, 3, 4, 8]))
+@example(queries=49, keys=33, vectors=16)
+@example(queries=7, keys=130, vectors=7)
+@example(queries=4, keys=65, vectors=4)
+@example(queries=5, keys=65, vectors=8)
+def test_attention_agrees_with_float64(native, dtype, queries, keys, vectors):
+    width = vectors * native.lanes
     query = 4 * normal(0, 2, 3, queries, width)
     key, value = normal(1, 2, 2, 3, keys, width).astype(dtype)
     mask = normal(keys, 2, 1, queries, keys) > 0

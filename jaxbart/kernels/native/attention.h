@@ -10,12 +10,17 @@
 
 namespace jaxbart {
 
+constexpr int kUsualWidth = 64;
+
 template <typename Stored>
-void Attention(ffi::ThreadPool& pool, const AttentionArguments& a) {
+void Attention(ffi::ThreadPool& pool, const AttentionArguments& a, int64_t queries_per_group) {
+  const bool few = queries_per_group == kQuartet;
+  const auto attend = !few                     ? AttendTile<Stored>
+                      : a.width == kUsualWidth ? AttendQuartet<Stored, kUsualWidth>
+                                               : AttendQuartet<Stored, 0>;
   ParallelFor(pool, a.batch * a.heads, [&](int64_t head) {
-    if (a.queries <= kLanes) return AttendFew<Stored>(a, head);
-    for (int64_t first = 0; first * kLanes < a.queries; first += kMaxVectors) {
-      AttendTile<Stored>(a, head, first);
+    for (int64_t group = 0; group < a.groups; group += few ? 1 : kMaxVectors) {
+      attend(a, head, group);
     }
   });
 }

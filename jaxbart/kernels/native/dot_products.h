@@ -15,17 +15,17 @@ template <typename Math, int kRows, int kOuts>
   typename Math::Sum sums[kOuts][kTileRows] = {};
 #pragma GCC unroll 4
   for (int64_t i = 0; i < span; i += Math::kStep, x += kTileRows) {
-    prefetcher.Step();
-    if (kOuts * Math::kStep * sizeof(*weights) > kCacheLine) prefetcher.Step();
-    __m256 w[kOuts];
+    constexpr int kBytes = kOuts * Math::kStep * sizeof(*weights);
+    UNROLLED for (int byte = 0; byte < kBytes; byte += kCacheLine) prefetcher.Step();
+    Floats w[kOuts];
     UNROLLED for (int out = 0; out < kOuts; ++out) {
       w[out] = Math::LoadWeights(weights + out * ins + i);
     }
     UNROLLED for (int row = 0; row < kRows; ++row) {
-      __m256 input = x[row].lanes;
-      asm("" : "+x"(input));  // One load for all outputs, not one folded into each product.
+      Floats input = x[row].lanes;
+      asm("" : "+v"(input));  // One load for all outputs, not one folded into each product.
       UNROLLED for (int out = 0; out < kOuts; ++out) {
-        sums[out][row] = Math::MultiplyAdd(input, w[out], sums[out][row]);
+        sums[out][row] = Math::Accumulate(input, w[out], sums[out][row]);
       }
     }
   }

@@ -4,11 +4,11 @@
 
 namespace jaxbart {
 
-using Floats = ffi::Buffer<ffi::F32>;
+using Numbers = ffi::Buffer<ffi::F32>;
 using Booleans = ffi::Buffer<ffi::PRED>;
 
-ffi::Error RunLinear(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer weight, Floats scale,
-                     Floats bias, Booleans live, ffi::Result<Floats> y) {
+ffi::Error RunLinear(ffi::ThreadPool pool, Numbers x, ffi::AnyBuffer weight, Numbers scale,
+                     Numbers bias, Booleans live, ffi::Result<Numbers> y) {
   const bool is_int8 = weight.element_type() == ffi::S8;
   const LinearArguments arguments{
       .x = x.typed_data(),
@@ -28,42 +28,49 @@ ffi::Error RunLinear(ffi::ThreadPool pool, Floats x, ffi::AnyBuffer weight, Floa
   return ffi::Error::Success();
 }
 
-ffi::Error RunAttention(ffi::ThreadPool pool, Floats query, ffi::AnyBuffer key,
-                        ffi::AnyBuffer value, Booleans mask, ffi::Result<Floats> output) {
+ffi::Error RunAttention(ffi::ThreadPool pool, Numbers query, ffi::AnyBuffer key,
+                        ffi::AnyBuffer value, Booleans mask, ffi::Result<Numbers> output) {
   const AttentionArguments arguments{
       .query = query.typed_data(),
       .key = key.untyped_data(),
       .value = value.untyped_data(),
-      .mask = static_cast<const uint64_t*>(mask.untyped_data()),
+      .mask = mask.untyped_data(),
       .output = output->typed_data(),
       .batch = query.dimensions()[0],
       .heads = query.dimensions()[1],
       .queries = query.dimensions()[2],
+      .groups = mask.dimensions()[1],
       .keys = key.dimensions()[2],
       .width = query.dimensions()[3],
   };
-  if (key.element_type() == ffi::BF16) Attention<Bfloat16>(pool, arguments);
-  else Attention<float>(pool, arguments);
+  const int64_t queries_per_group = mask.dimensions()[3];
+  if (key.element_type() == ffi::BF16) Attention<Bfloat16>(pool, arguments, queries_per_group);
+  else Attention<float>(pool, arguments, queries_per_group);
   return ffi::Error::Success();
 }
+
+// All else is hidden, so that builds for two widths can share a process.
+#pragma GCC visibility push(default)
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxbart_linear, RunLinear,
                               ffi::Ffi::Bind()
                                   .Ctx<ffi::ThreadPool>()
-                                  .Arg<Floats>()
+                                  .Arg<Numbers>()
                                   .Arg<ffi::AnyBuffer>()
-                                  .Arg<Floats>()
-                                  .Arg<Floats>()
+                                  .Arg<Numbers>()
+                                  .Arg<Numbers>()
                                   .Arg<Booleans>()
-                                  .Ret<Floats>());
+                                  .Ret<Numbers>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxbart_attention, RunAttention,
                               ffi::Ffi::Bind()
                                   .Ctx<ffi::ThreadPool>()
-                                  .Arg<Floats>()
+                                  .Arg<Numbers>()
                                   .Arg<ffi::AnyBuffer>()
                                   .Arg<ffi::AnyBuffer>()
                                   .Arg<Booleans>()
-                                  .Ret<Floats>());
+                                  .Ret<Numbers>());
+
+#pragma GCC visibility pop
 
 }  // namespace jaxbart

@@ -7,20 +7,26 @@
 #include <type_traits>
 
 #include "dot_products.h"
-#include "panels.h"
+#include "float_panels.h"
+#include "int8_panels.h"
 
 namespace jaxbart {
 
-constexpr int kLeastPanelRows = 20;  // Fewer would not repay the making of panels.
+// Fewer rows would not repay the making of panels.
+constexpr int kLeastInt8PanelRows = 20, kLeastFloatPanelRows = 64;
 
 template <typename Math>
 void Linear(ffi::ThreadPool& pool, const LinearArguments& a) {
-  const PackedRows rows = PackRows<Math>(pool, a);
-  if (std::is_same_v<Math, Int8Math> && rows.count >= kLeastPanelRows) {
-    MultiplyByPanels(pool, a, rows);
-  } else if (rows.count > 0) {
-    MultiplyByDots<Math>(pool, a, rows);
+  const std::vector<int64_t> places = FindLiveRows(a);
+  if (places.empty()) return;
+  if constexpr (std::is_same_v<Math, Int8Math>) {
+    if (places.size() >= kLeastInt8PanelRows) {
+      return MultiplyByInt8Panels(pool, a, PackRows<Math>(pool, a, places));
+    }
+  } else if (places.size() >= kLeastFloatPanelRows) {
+    return MultiplyByFloatPanels<typename Math::Weight>(pool, a, places);
   }
+  MultiplyByDots<Math>(pool, a, PackRows<Math>(pool, a, places));
 }
 
 }  // namespace jaxbart

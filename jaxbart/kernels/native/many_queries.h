@@ -1,4 +1,4 @@
-// Attention for many queries, as in the encoder: tiles of up to 24, one in each vector lane.
+// Attention for many queries, as in the encoder: tiles of them, one in each vector lane.
 #pragma once
 
 #include <type_traits>
@@ -13,7 +13,10 @@ constexpr int kMaxVectors = 3;  // Vectors of queries in a tile.
 
 // Keys, or features of the values, handled at once: enough sums to fill the registers.
 template <int kVectors>
-constexpr int kGroup = kVectors == 1 ? 8 : 4;
+constexpr int kGroup = kVectors == 1 ? 8 : kRegisters / 4;
+
+// A byte for each lane.
+using VectorMask = std::conditional_t<kLanes == 8, uint64_t, __uint128_t>;
 
 // A chunk of visible keys or values as float32. A short last chunk repeats its last row, to
 // fill a group.
@@ -21,7 +24,7 @@ template <typename Stored>
 struct Chunk {
   int64_t size;
   const float* rows[kKeysPerChunk];
-  alignas(32) float widened[kKeysPerChunk * kMaxHeadWidth];
+  alignas(Floats) float widened[kKeysPerChunk * kMaxHeadWidth];
 
   Chunk(const Stored* head, int64_t width, const int32_t* visible, int64_t remaining)
       : size(std::min<int64_t>(kKeysPerChunk, remaining)) {
@@ -36,7 +39,7 @@ struct Chunk {
       } else {
         rows[k] = widened + k * width;
         for (int64_t i = 0; i < width; i += kLanes) {
-          _mm256_store_ps(widened + k * width + i, Load(row + i));
+          Store(widened + k * width + i, Load(row + i));
         }
       }
     }
@@ -50,12 +53,12 @@ void ScoreKeys(const Vector* queries, const Stored* keys, int64_t width, Visible
   for (int64_t first = 0; first < visible.count; first += kKeysPerChunk) {
     Chunk<Stored> chunk(keys, width, visible.keys + first, visible.count - first);
     for (int group = 0; group < chunk.size; group += kKeys) {
-      __m256 sums[kKeys][kVectors] = {};
+      Floats sums[kKeys][kVectors] = {};
       for (int64_t i = 0; i < width; ++i) {
         UNROLLED for (int k = 0; k < kKeys; ++k) {
-          __m256 key = _mm256_set1_ps(chunk.rows[group + k][i]);
+          Floats key = Splat(chunk.rows[group + k][i]);
           UNROLLED for (int v = 0; v < kVectors; ++v) {
-            sums[k][v] = _mm256_fmadd_ps(key, queries[i * kVectors + v].lanes, sums[k][v]);
+            sums[k][v] = MultiplyAdd(key, queries[i * kVectors + v].lanes, sums[k][v]);
           }
         }
       }
@@ -66,6 +69,29 @@ void ScoreKeys(const Vector* queries, const Stored* keys, int64_t width, Visible
   }
 }
 
+// Turns scores into unnormalised weights, and writes what to divide by.
+template <int kVectors>
+void Exponentiate(Vector* scores, const VectorMask* mask, int64_t keys, Visible visible,
+                  Floats* divisors) {
+  Floats largest[kVectors], totals[kVectors] = {};
+  UNROLLED for (Floats& lanes : largest) lanes = Splat(kLowestScore);
+  for (int64_t k = 0; k < visible.count; ++k) {
+    UNROLLED for (int v = 0; v < kVectors; ++v) {
+      __m128i bytes = {};
+      std::memcpy(&bytes, mask + v * keys + visible.keys[k], sizeof(VectorMask));
+      Floats& score = scores[k * kVectors + v].lanes;
+      score = Integers(WIDE(cvtepu8_epi32)(bytes)) != 0 ? score : -INFINITY;
+      largest[v] = WIDE(max_ps)(largest[v], score);
+    }
+  }
+  for (int64_t k = 0; k < visible.count; ++k, scores += kVectors) {
+    UNROLLED for (int v = 0; v < kVectors; ++v) {
+      totals[v] += scores[v].lanes = Exp(scores[v].lanes - largest[v]);
+    }
+  }
+  UNROLLED for (int v = 0; v < kVectors; ++v) divisors[v] = Divisor(totals[v]);
+}
+
 template <int kVectors, typename Stored>
 void MixValues(const Vector* weights, const Stored* values, int64_t width, Visible visible,
                Vector* mixed) {
@@ -74,15 +100,15 @@ void MixValues(const Vector* weights, const Stored* values, int64_t width, Visib
   for (int64_t first = 0; first < visible.count; first += kKeysPerChunk) {
     Chunk<Stored> chunk(values, width, visible.keys + first, visible.count - first);
     for (int64_t i = 0; i < width; i += kFeatures) {
-      __m256 sums[kFeatures * kVectors];
+      Floats sums[kFeatures * kVectors];
       Vector* so_far = mixed + i * kVectors;
       UNROLLED for (int j = 0; j < kFeatures * kVectors; ++j) sums[j] = so_far[j].lanes;
       for (int64_t k = 0; k < chunk.size; ++k) {
         UNROLLED for (int f = 0; f < kFeatures; ++f) {
-          __m256 value = _mm256_set1_ps(chunk.rows[k][i + f]);
+          Floats value = Splat(chunk.rows[k][i + f]);
           UNROLLED for (int v = 0; v < kVectors; ++v) {
-            __m256& sum = sums[f * kVectors + v];
-            sum = _mm256_fmadd_ps(value, weights[(first + k) * kVectors + v].lanes, sum);
+            Floats& sum = sums[f * kVectors + v];
+            sum = MultiplyAdd(value, weights[(first + k) * kVectors + v].lanes, sum);
           }
         }
       }
@@ -94,15 +120,14 @@ void MixValues(const Vector* weights, const Stored* values, int64_t width, Visib
 // Attends with one head's queries from vector `first` on, for up to kVectors vectors.
 template <typename Stored, int kVectors = kMaxVectors>
 void AttendTile(const AttentionArguments& a, int64_t head, int64_t first) {
-  const int64_t vectors = CeilDiv(a.queries, kLanes);
   if constexpr (kVectors > 1) {
-    if (vectors - first < kVectors) return AttendTile<Stored, kVectors - 1>(a, head, first);
+    if (a.groups - first < kVectors) return AttendTile<Stored, kVectors - 1>(a, head, first);
   }
   static thread_local std::vector<Vector> scratch;
   Vector* queries = Reserve(scratch, (2 * a.width + a.keys + kKeysPerChunk) * kVectors);
   Vector *mixed = queries + a.width * kVectors, *scores = mixed + a.width * kVectors;
 
-  const uint64_t* mask = a.mask + (head / a.heads * vectors + first) * a.keys;
+  const VectorMask* mask = a.MaskOf<VectorMask>(head, first);
   const Visible visible = FindVisible<kVectors>(mask, a.keys);
 
   const int64_t count = std::min<int64_t>(kVectors * kLanes, a.queries - first * kLanes);
@@ -119,10 +144,8 @@ void AttendTile(const AttentionArguments& a, int64_t head, int64_t first) {
   const Stored* key = static_cast<const Stored*>(a.key) + head * a.keys * a.width;
   const Stored* value = static_cast<const Stored*>(a.value) + head * a.keys * a.width;
   ScoreKeys<kVectors>(queries, key, a.width, visible, scores);
-  __m256 totals[kVectors];
-  for (int v = 0; v < kVectors; ++v) {
-    totals[v] = Exponentiate(scores + v, kVectors, mask + v * a.keys, visible);
-  }
+  Floats totals[kVectors];
+  Exponentiate<kVectors>(scores, mask, a.keys, visible, totals);
   MixValues<kVectors>(scores, value, a.width, visible, mixed);
 
   for (int64_t j = 0; j < a.width * kVectors; ++j) mixed[j].lanes /= totals[j % kVectors];

@@ -1,4 +1,4 @@
-// What both forms of the product share: the arithmetic of each type of weight, and packed rows.
+// What the forms of the product share: the arithmetic of each type of weight, and packed rows.
 #pragma once
 
 #include <cmath>
@@ -25,11 +25,11 @@ struct LinearArguments {
 template <typename Stored>
 struct FloatMath {
   using Weight = Stored;
-  using Sum = __m256;
-  static constexpr int kStep = 8, kTileOuts = 3;
+  using Sum = Floats;
+  static constexpr int kStep = kLanes, kTileOuts = kRegisters * 3 / 4 / kTileRows;
 
-  static __m256 LoadWeights(const Weight* weights) { return Load(weights); }
-  static __m256 MultiplyAdd(__m256 x, __m256 w, __m256 sum) { return _mm256_fmadd_ps(x, w, sum); }
+  static Floats LoadWeights(const Weight* weights) { return Load(weights); }
+  static Sum Accumulate(Floats x, Floats w, Sum sum) { return MultiplyAdd(x, w, sum); }
   static __m128 Totals(const Sum* rows) { return SumEach(rows[0], rows[1], rows[2], rows[3]); }
 
   static float PackRow(const float* row, int64_t ins, Vector* packed) {
@@ -38,20 +38,20 @@ struct FloatMath {
   }
 };
 
-// The arithmetic for int8 weights. AVX2 multiplies 16-bit integers as fast as 8-bit ones, so
+// The arithmetic for int8 weights. 16-bit integers multiply about as fast as 8-bit ones, so
 // rows are rounded to 15 bits, which keeps the detail beside BART's outlying features.
 // A span's sum then fits 32 bits, so it is exact in whatever order it is taken.
 struct Int8Math {
   using Weight = int8_t;
   using Sum = Integers;
-  static constexpr int kStep = 16, kTileOuts = 2;
+  static constexpr int kStep = 2 * kLanes, kTileOuts = kRegisters / 2 / kTileRows;
   static constexpr float kLargest = 16383.0f;
 
-  static __m256 LoadWeights(const Weight* weights) {
-    return __m256(_mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(weights))));
+  static Floats LoadWeights(const Weight* weights) {
+    return Floats(WIDE(cvtepi8_epi16)(LoadHalf(weights)));
   }
-  static Sum MultiplyAdd(__m256 x, __m256 w, Sum sum) {
-    return sum + Sum(_mm256_madd_epi16(__m256i(x), __m256i(w)));
+  static Sum Accumulate(Floats x, Floats w, Sum sum) {
+    return sum + Sum(WIDE(madd_epi16)(Bits(x), Bits(w)));
   }
   static __m128 Totals(const Sum* rows) {
     return _mm_cvtepi32_ps(SumEach(rows[0], rows[1], rows[2], rows[3]));
@@ -59,20 +59,19 @@ struct Int8Math {
 
   static float PackRow(const float* row, int64_t ins, Vector* packed) {
     // Magnitudes compare as integers, among which NaN is the largest, so it reaches the result.
-    __m256i largest = _mm256_setzero_si256();
+    Bits largest = {};
     for (int64_t i = 0; i < ins; i += kLanes) {
-      __m256 magnitudes = _mm256_andnot_ps(_mm256_set1_ps(-0.0f), Load(row + i));
-      largest = _mm256_max_epi32(largest, __m256i(magnitudes));
+      largest = WIDE(max_epi32)(largest, Bits(Integers(Load(row + i)) & 0x7fffffff));
     }
     float peak = 1e-30f;
     for (int lane = 0; lane < kLanes; ++lane) {
-      if (float value = __m256(largest)[lane]; value > peak || std::isnan(value)) peak = value;
+      if (float value = Floats(largest)[lane]; value > peak || std::isnan(value)) peak = value;
     }
-    __m256 factor = _mm256_set1_ps(kLargest / peak);
+    Floats factor = Splat(kLargest / peak);
     for (int64_t i = 0; i < ins; i += kStep, packed += kTileRows) {
-      __m256i low = _mm256_cvtps_epi32(Load(row + i) * factor);
-      __m256i high = _mm256_cvtps_epi32(Load(row + i + kLanes) * factor);
-      packed->lanes = __m256(_mm256_permute4x64_epi64(_mm256_packs_epi32(low, high), 0b11011000));
+      Bits low = WIDE(cvtps_epi32)(Load(row + i) * factor);
+      Bits high = WIDE(cvtps_epi32)(Load(row + i + kLanes) * factor);
+      packed->lanes = Floats(Narrow(low, high));
     }
     return peak / kLargest;
   }
@@ -92,13 +91,18 @@ struct PackedRows {
 };
 
 // Also zeroes the results of the other rows.
-template <typename Math>
-PackedRows PackRows(ffi::ThreadPool& pool, const LinearArguments& a) {
-  PackedRows rows;
+inline std::vector<int64_t> FindLiveRows(const LinearArguments& a) {
+  std::vector<int64_t> places;
   for (int64_t row = 0; row < a.rows; ++row) {
-    if (a.live[row]) rows.places.push_back(row);
+    if (a.live[row]) places.push_back(row);
     else std::fill_n(a.y + row * a.outs, a.outs, 0.0f);
   }
+  return places;
+}
+
+template <typename Math>
+PackedRows PackRows(ffi::ThreadPool& pool, const LinearArguments& a, std::vector<int64_t> places) {
+  PackedRows rows{std::move(places)};
   rows.count = rows.places.size();
   rows.tiles = CeilDiv(rows.count, kTileRows);
   rows.tile_size = a.ins / Math::kStep * kTileRows;

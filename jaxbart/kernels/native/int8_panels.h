@@ -15,10 +15,11 @@ namespace jaxbart {
 constexpr int kPanelVectors = 2, kPanelOuts = kPanelVectors * kLanes;
 constexpr int kPanelsPerBlock = 2;
 constexpr int kQuads = Int8Math::kStep / 4;  // Groups of four inputs in a vector of a row.
+constexpr int kLinesPerStep = CeilDiv(kPanelOuts * Int8Math::kStep, 4 * kCacheLine);
 
-// Four inputs' weights for eight outputs, as two pairs of 16 bits in each lane.
+// Four inputs' weights for a vector of outputs, as two pairs of 16 bits in each lane.
 struct Quad {
-  __m256i first, second;
+  Bits first, second;
 };
 
 // One span of inputs for kPanelOuts outputs.
@@ -27,14 +28,15 @@ struct Panel {
   Integers excess[kPanelVectors];
 };
 
-inline Integers PairProducts(__m256i a, __m256i b) { return Integers(_mm256_madd_epi16(a, b)); }
+inline Integers PairProducts(Bits a, Bits b) { return Integers(WIDE(madd_epi16)(a, b)); }
 
 // Each lane's bytes `kByte` and `kByte + 1`, widened.
 template <int kByte>
-inline __m256i WidenPair(__m256i bytes) {
+inline Bits WidenPair(Bits bytes) {
   constexpr uint32_t kFirstLane = (kByte << 8) + ((kByte + 1) << 24);
-  const Integers places = Integers{0, 1, 2, 3, 0, 1, 2, 3} * 0x04000400u + kFirstLane;
-  return _mm256_srai_epi16(_mm256_shuffle_epi8(bytes, __m256i(places)), 8);
+  const auto lanes = Integers(Repeat(__m128(_mm_setr_epi32(0, 1, 2, 3))));
+  const Integers places = lanes * 0x04000400u + kFirstLane;
+  return WIDE(srai_epi16)(WIDE(shuffle_epi8)(bytes, Bits(places)), 8);
 }
 
 // Past the last of `outs` outputs, that one is repeated.
@@ -47,15 +49,13 @@ inline void FillPanel(const int8_t* weights, int64_t ins, int64_t outs, int64_t 
       lines[lane] = reinterpret_cast<const __m128i*>(weights + out * ins);
     }
     Integers excess = {};
-    for (int64_t step = 0; step < span / Int8Math::kStep; ++step) {
-      __m256i bytes[kQuads];
-      UNROLLED for (int j = 0; j < kQuads; ++j) {
-        bytes[j] = _mm256_loadu2_m128i(lines[j + kQuads] + step, lines[j] + step);
-      }
-      TransposeHalves(bytes);
-      UNROLLED for (int j = 0; j < kQuads; ++j) {
+    for (int64_t step = 0; step < span / sizeof(__m128i); ++step) {
+      Bits bytes[4];
+      UNROLLED for (int j = 0; j < 4; ++j) bytes[j] = LoadFours(lines + j, step);
+      TransposeFours(bytes);
+      UNROLLED for (int j = 0; j < 4; ++j) {
         const Quad quad{WidenPair<0>(bytes[j]), WidenPair<2>(bytes[j])};
-        panel.quads[step * kQuads + j][v] = quad;
+        panel.quads[step * 4 + j][v] = quad;
         excess += PairProducts(quad.first, quad.second);
       }
     }
@@ -68,14 +68,14 @@ inline void SumRowExcess(const Vector* x, int64_t span, uint32_t* excess) {
   Integers sums[kTileRows] = {};
   for (int64_t i = 0; i < span; i += Int8Math::kStep) {
     UNROLLED for (int row = 0; row < kTileRows; ++row) {
-      const __m256i pairs = __m256i(x++->lanes);
-      sums[row] += PairProducts(pairs, _mm256_srli_epi64(pairs, 32));
+      const Bits pairs = Bits(x++->lanes);
+      sums[row] += PairProducts(pairs, WIDE(srli_epi64)(pairs, 32));
     }
   }
   _mm_storeu_si128(reinterpret_cast<__m128i*>(excess), SumEach(sums[0], sums[1], sums[2], sums[3]));
 }
 
-using PanelTotals = __m256[kTileRows][kPanelVectors];
+using PanelTotals = Floats[kTileRows][kPanelVectors];
 
 [[gnu::noinline]] inline Prefetcher MultiplyPanel(const Vector* x, const uint32_t* row_excess,
                                                   const Panel& panel, int64_t span,
@@ -88,28 +88,28 @@ using PanelTotals = __m256[kTileRows][kPanelVectors];
   }
   auto* quads = panel.quads;
   for (int64_t i = 0; i < span; i += Int8Math::kStep, x += kTileRows) {
-    prefetcher.Step();
+    UNROLLED for (int line = 0; line < kLinesPerStep; ++line) prefetcher.Step();
     UNROLLED for (int j = 0; j < kQuads; ++j, ++quads) {
       Quad w[kPanelVectors];
       UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
         w[v] = (*quads)[v];
-        asm("" : "+x"(w[v].first), "+x"(w[v].second));  // One load for all rows.
+        asm("" : "+v"(w[v].first), "+v"(w[v].second));  // One load for all rows.
       }
       UNROLLED for (int row = 0; row < kTileRows; ++row) {
         const float* pairs = reinterpret_cast<const float*>(x + row) + 2 * j;
-        const __m256i first = __m256i(_mm256_broadcast_ss(pairs));
-        const __m256i second = __m256i(_mm256_broadcast_ss(pairs + 1));
+        const Bits first = Bits(Splat(pairs[0]));
+        const Bits second = Bits(Splat(pairs[1]));
         UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
-          sums[row][v] += PairProducts(_mm256_add_epi16(first, w[v].second),
-                                       _mm256_add_epi16(second, w[v].first));
-          asm("" : "+x"(sums[row][v]));  // Regrouped, the sums would not fit the registers.
+          sums[row][v] += PairProducts(WIDE(add_epi16)(first, w[v].second),
+                                       WIDE(add_epi16)(second, w[v].first));
+          asm("" : "+v"(sums[row][v]));  // Regrouped, the sums would not fit the registers.
         }
       }
     }
   }
   UNROLLED for (int row = 0; row < kTileRows; ++row) {
     UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
-      totals[row][v] += _mm256_cvtepi32_ps(__m256i(sums[row][v]));
+      totals[row][v] += WIDE(cvtepi32_ps)(Bits(sums[row][v]));
     }
   }
   return prefetcher;
@@ -122,8 +122,8 @@ inline void StoreTotals(const LinearArguments& a, const PackedRows& rows, int64_
     float* y = a.y + rows.places[tile * kTileRows + row] * a.outs;
     for (int64_t v = 0, out = first_out; v < kPanelVectors; ++v, out += kLanes) {
       if (out + kLanes <= a.outs) {
-        const __m256 scale = Load(a.scale + out) * row_scale;
-        _mm256_storeu_ps(y + out, _mm256_fmadd_ps(totals[row][v], scale, Load(a.bias + out)));
+        const Floats scale = Load(a.scale + out) * row_scale;
+        Store(y + out, MultiplyAdd(totals[row][v], scale, Load(a.bias + out)));
         continue;
       }
       for (int64_t o = out; o < a.outs; ++o) {
@@ -133,8 +133,8 @@ inline void StoreTotals(const LinearArguments& a, const PackedRows& rows, int64_
   }
 }
 
-inline void MultiplyByPanels(ffi::ThreadPool& pool, const LinearArguments& a,
-                             const PackedRows& rows) {
+inline void MultiplyByInt8Panels(ffi::ThreadPool& pool, const LinearArguments& a,
+                                 const PackedRows& rows) {
   const int64_t spans = CeilDiv(a.ins, kSpan);
   auto length = [&](int64_t span) { return std::min<int64_t>(kSpan, a.ins - span * kSpan); };
   auto inputs = [&](int64_t tile, int64_t span) {
@@ -163,7 +163,7 @@ inline void MultiplyByPanels(ffi::ThreadPool& pool, const LinearArguments& a,
       }
     }
     Prefetcher prefetcher{reinterpret_cast<const char*>(weights + end * a.ins),
-                          CeilDiv(kPanelOuts * Int8Math::kStep, rows.tiles)};
+                          CeilDiv(kPanelOuts * Int8Math::kStep, kLinesPerStep * rows.tiles)};
     for (int64_t tile = 0; tile < rows.tiles; ++tile) {
       panel = panels;
       for (int64_t out = first; out < end; out += kPanelOuts) {
