@@ -43,8 +43,10 @@ def test_products_agree_with_numpy_and_skip_dead_rows(native, precision, rows, s
     x, live = normal(0, rows, ins), normal(rows, rows) > -1
     params, exact = linear_params(normal(1, outs, ins) / np.float32(ins**0.5), precision)
     y = native.only(live).linear(params, x)
-    expected = (x @ exact.T + params["bias"]) * live[:, None]
-    assert_allclose(y, expected, atol=3e-4 if precision == "int8" else 1e-5)
+    if precision == "int8":
+        factor = 16383 / abs(x).max(-1, keepdims=True)  # Its inputs are rounded to 15 bits.
+        x = np.round(x * factor) / factor
+    assert_allclose(y, (x @ exact.T + params["bias"]) * live[:, None], atol=1e-5)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
