@@ -1,6 +1,5 @@
 """This machine's processor and memory, and the private folder for code compiled for it."""
 
-import ctypes
 import functools
 import hashlib
 import os
@@ -9,8 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from jaxbart.errors import JaxbartError
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
 @functools.cache
@@ -36,23 +33,6 @@ def require_memory(needed: int, device: Any, subject: str, remedy: str) -> None:
             f"{subject} needs over {needed / 1e9:,.0f} GB, and the device has "
             f"{available / 1e9:,.0f} GB; {remedy}."
         )
-
-
-def reuse_freed_memory() -> None:
-    """Have glibc keep large blocks for reuse. This must come before JAX starts its threads.
-
-    XLA allocates a step's activations anew each time, and faulting their pages in again can take a
-    third of a CPU's train step. It affects the whole process, so only the command line calls it.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
-            ctypes.CDLL(None).mallopt(option, value)
-
-
-def release_freed_memory() -> None:
-    """Have glibc return its free pages. It seldom reuses a large block for another aligned one."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def cache_home() -> Path:

@@ -5,7 +5,7 @@ from typing import Any
 
 from benchmarks.workers.protocol import Output, Summarize, serve
 from jaxbart import __version__
-from jaxbart.host import reuse_freed_memory
+from jaxbart.allocator import reuse_freed_memory
 
 
 def load(model: str, precision: str, threads: int) -> Summarize:

@@ -10,11 +10,11 @@ from typing import Annotated, Any, get_origin
 
 import typer
 
+from jaxbart.allocator import reuse_freed_memory
 from jaxbart.cli.display import progress_bar
 from jaxbart.cli.flags import panel, with_flags
 from jaxbart.cli.startup import keep_compiled_programs
 from jaxbart.errors import JaxbartError
-from jaxbart.host import reuse_freed_memory
 from jaxbart.recipe import Recipe, plain_type, read_recipe
 from jaxbart.storage import require_unused
 from jaxbart.text.files import require_readable

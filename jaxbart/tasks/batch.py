@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
+from jaxbart.allocator import release_freed_memory
 from jaxbart.decoding.plan import Plan
 from jaxbart.decoding.processors import NO_TOKEN
 from jaxbart.decoding.sequences import PASSES_PER_CHECK, Sequences
-from jaxbart.host import release_freed_memory, require_memory
+from jaxbart.host import require_memory
 from jaxbart.tasks import programs
 from jaxbart.tasks.runtime import Replica
 from jaxbart.tasks.step import cache_dtype

@@ -1,0 +1,51 @@
+"""When glibc keeps freed memory, and when it returns it. Other C libraries are left alone."""
+
+import ctypes
+import functools
+import mmap
+import platform
+import threading
+import time
+from pathlib import Path
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_PAGE_COUNTS = Path("/proc/self/statm")
+_SECONDS_BETWEEN_LOOKS = 0.1
+_GROWTH_BYTES = 32 * 2**20
+
+
+def release_freed_memory() -> None:
+    """Have glibc return its free pages. It seldom reuses a large block for another aligned one."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+@functools.cache
+def reuse_freed_memory() -> None:
+    """Have glibc keep large blocks for reuse. This must come before JAX starts its threads.
+
+    XLA allocates a step's activations anew each time, and faulting their pages in again can take a
+    third of a CPU's train step. It affects the whole process, so only the command line calls it.
+    """
+    if platform.libc_ver()[0] == "glibc" and _PAGE_COUNTS.exists():
+        for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
+            ctypes.CDLL(None).mallopt(option, value)
+        threading.Thread(target=_release_while_growing, daemon=True).start()
+
+
+def _release_while_growing() -> None:
+    """Now and then glibc passes over the last step's block, and such blocks would pile up.
+
+    Only in the middle of a step do they differ from the one worth keeping, which is then in use.
+    """
+    level = 0
+    while True:
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+        if (seen := resident_bytes()) > level + _GROWTH_BYTES:
+            release_freed_memory()
+            level = seen
+        level = min(level, resident_bytes())
+
+
+def resident_bytes() -> int:
+    return int(_PAGE_COUNTS.read_text().split()[1]) * mmap.PAGESIZE
