@@ -29,7 +29,8 @@ def serve(
     for line in sys.stdin:
         request = json.loads(line)
         start, compiled = time.perf_counter(), compile_seconds()
-        outputs = summarize(request["texts"], request["batch_size"], request["options"])
+        texts = request["texts"]  # With none, the request only waits for the loading.
+        outputs = summarize(texts, request["batch_size"], request["options"]) if texts else []
         reply = {
             "outputs": outputs,
             "seconds": time.perf_counter() - start,

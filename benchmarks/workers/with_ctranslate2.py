@@ -30,7 +30,7 @@ def load(model: str, precision: str, threads: int, replicas: int = 1) -> Summari
         options, sources = defaults | options, [x.tokens for x in tokenizer.encode_batch(texts)]
         shared = {
             "max_batch_size": batch_size,
-            "beam_size": options.get("num_beams", 1),
+            "beam_size": options["num_beams"],
             "length_penalty": options.get("length_penalty", 1),
             "no_repeat_ngram_size": options.get("no_repeat_ngram_size", 0),
             "return_end_token": True,
