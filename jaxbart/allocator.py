@@ -30,6 +30,10 @@ def reuse_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc" and _PAGE_COUNTS.exists():
         for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
             ctypes.CDLL(None).mallopt(option, value)
+        import jax  # Only now, and not for `--help`.
+
+        # Or a step would often take its block just before the last step had freed its own.
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
         threading.Thread(target=_release_while_growing, daemon=True).start()
 
 
