@@ -23,11 +23,11 @@ from benchmarks.random_models import (
 )
 from benchmarks.report import Table, report
 from jaxbart import Config, decoding
+from jaxbart.backends.cpu import NativeBackend, XlaCpuBackend
+from jaxbart.engine.scheduler import draft_length
 from jaxbart.functional import encode
 from jaxbart.functional.params import Params
-from jaxbart.kernels.cpu import NativeOps, XlaCpuOps
 from jaxbart.tasks.runtime import Replica
-from jaxbart.tasks.scheduler import draft_length
 
 SOURCE_LENGTH, OUTPUT_LENGTH, COPIED_RUN = 512, 32, 3
 MakeDecoder = Callable[..., baselines.Decoder]
@@ -44,8 +44,8 @@ def copy_in_runs(scores: Array, history: decoding.History) -> Array:
 def stages(config: Config) -> Iterator[tuple[str, MakeDecoder, Replica, bool | None]]:
     """Each stage adds one technique to those before it."""
     fast = random_replica(config, "float32")
-    has_kernels = isinstance(fast.ops, NativeOps)
-    plain = replace(fast, ops=XlaCpuOps()) if has_kernels else fast
+    has_kernels = isinstance(fast.backend, NativeBackend)
+    plain = replace(fast, backend=XlaCpuBackend()) if has_kernels else fast
     yield "no cache", baselines.no_cache, plain, False
     yield "cache", partial(baselines.gathered_cache, shared=False), plain, False
     yield "shared cross K/V", partial(baselines.gathered_cache, shared=True), plain, False
@@ -68,7 +68,7 @@ def decoder_run(
 
     @jax.jit
     def run(params: Params, encoded: Array, source: Array) -> Array:
-        step, make_cache = make(params, replica.config, replica.ops, options, encoded)
+        step, make_cache = make(params, replica.config, replica.backend, options, encoded)
         found = decoding.generate(step, make_cache, options, source=source, draft_length=length)
         return found.tokens
 

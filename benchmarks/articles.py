@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 from jaxbart import JaxbartError
-from jaxbart.text.records import read_records
-from jaxbart.text.rows import Field
+from jaxbart.files.records import read_records
+from jaxbart.files.rows import Field
 
 MODEL = "facebook/bart-large-cnn"
 EXAMPLE = Path(__file__).parent.parent / "examples" / "article.txt"

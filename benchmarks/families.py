@@ -13,7 +13,7 @@ from benchmarks.engines import ROUNDS, Engine, loaded, take_turns
 from benchmarks.machine import describe_cpu
 from benchmarks.quality import agreement
 from benchmarks.report import Table, report
-from jaxbart.text.sentences import split_sentences
+from jaxbart.tokenize.sentences import split_sentences
 
 GREEDY = {"num_beams": 1, "min_new_tokens": 64, "max_new_tokens": 64}
 PEERS = ("transformers", "ctranslate2")

@@ -5,7 +5,7 @@ import statistics
 from rouge_score.rouge_scorer import RougeScorer
 
 from benchmarks.workers.protocol import Output
-from jaxbart.text import metrics
+from jaxbart.analysis import metrics
 
 _ROUGES = {"rouge1": "ROUGE-1", "rouge2": "ROUGE-2", "rougeLsum": "ROUGE-Lsum"}
 

@@ -10,10 +10,10 @@ import jax
 import numpy as np
 
 from benchmarks.machine import describe_cpu
+from jaxbart.backends import fastest_backend
 from jaxbart.config import Config, Precision
 from jaxbart.hub.family import NATIVE, Stored
 from jaxbart.hub.weights import build_params
-from jaxbart.kernels import fastest_ops
 from jaxbart.tasks.runtime import Replica
 
 ROUNDS = 3
@@ -39,7 +39,7 @@ def random_replica(config: Config, precision: Precision) -> Replica:
 
     device = jax.local_devices()[0]
     params = jax.device_put(build_params(NATIVE.layout(config), precision, draw), device)
-    return Replica(params, config, fastest_ops(device.platform, config, precision), device)
+    return Replica(params, config, fastest_backend(device.platform, config, precision), device)
 
 
 def random_sources(config: Config, count: int, length: int) -> np.ndarray:

@@ -18,7 +18,7 @@ from benchmarks.random_models import (
 from benchmarks.report import Table, report
 from jaxbart.config import Config, Precision
 from jaxbart.decoding import Options
-from jaxbart.tasks.scheduler import decode_all
+from jaxbart.engine.scheduler import decode_all
 
 SWEEPS = {
     "batch": [1, 2, 4, 8, 16],

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxbart import JaxbartError
-from jaxbart.text.records import read_records
-from jaxbart.text.rows import Field
+from jaxbart.files.records import read_records
+from jaxbart.files.rows import Field
 from jaxbart.training.logs import read_metrics
 
 HERE = Path(__file__).parent

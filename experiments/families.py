@@ -19,9 +19,9 @@ from benchmarks.articles import EXAMPLE
 from benchmarks.engines import ROOT
 from benchmarks.report import Table, report
 from experiments.commands import read_rows
+from jaxbart.analysis import metrics
 from jaxbart.tasks.answer import LONGEST_ANSWER, best_answer
-from jaxbart.text import metrics
-from jaxbart.text.spans import STRIDE, WINDOW
+from jaxbart.tokenize.spans import STRIDE, WINDOW
 
 MNLI, SQUAD = "facebook/bart-large-mnli", "distilbert/distilbert-base-cased-distilled-squad"
 MODELS = [

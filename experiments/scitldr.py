@@ -10,7 +10,7 @@ from benchmarks.engines import Engine
 from benchmarks.machine import describe_cpu
 from benchmarks.report import Table, report
 from experiments.commands import evaluate, folders, jaxbart, read_rows, train, write_rows
-from jaxbart.text.sentences import split_sentences
+from jaxbart.tokenize.sentences import split_sentences
 
 FIELDS = ("source", "target", "targets")
 VALID_ROWS, EXPORT_ROWS = 100, 10

@@ -12,9 +12,9 @@ from jaxbart.errors import JaxbartError, TruncationWarning
 
 if TYPE_CHECKING:
     from jaxbart import decoding, functional, nn, training
-    from jaxbart.tasks.model import Model, load
+    from jaxbart.engine.tokens import generate_tokens
+    from jaxbart.model import Model, load
     from jaxbart.tasks.results import Result
-    from jaxbart.tasks.tokens import generate_tokens
 
 __version__ = "0.1.0"
 __all__ = [
@@ -32,12 +32,17 @@ __all__ = [
 ]
 
 # Imported on first use, so that `--help` is instant and the blocks bring in no Flax.
-_HOMES = {"Model": "model", "load": "model", "Result": "results", "generate_tokens": "tokens"}
+_HOMES = {
+    "Model": "model",
+    "load": "model",
+    "Result": "tasks.results",
+    "generate_tokens": "engine.tokens",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
-        return getattr(importlib.import_module(f"jaxbart.tasks.{_HOMES[name]}"), name)
+        return getattr(importlib.import_module(f"jaxbart.{_HOMES[name]}"), name)
     if name in __all__:
         return importlib.import_module(f"jaxbart.{name}")
     raise AttributeError(f"module 'jaxbart' has no attribute {name!r}")

@@ -17,7 +17,7 @@ from jaxbart.errors import (
     require_choice,
     suggestion,
 )
-from jaxbart.text.files import open_text
+from jaxbart.files.text import open_text
 
 Task = Literal["seq2seq", "denoise", "classify", "span", "masked-lm", "causal-lm"]
 NOISES = ("masking", "deletion", "infilling", "permutation", "rotation")

@@ -9,9 +9,9 @@ from jaxbart.cli import startup
 from jaxbart.cli.display import with_progress
 from jaxbart.cli.flags import LONG_HELP, Files, TaskName, io_flag, model_flag, task_flag, with_flags
 from jaxbart.errors import JaxbartError, require_choice
-from jaxbart.text.files import require_readable
-from jaxbart.text.records import Record, read_records
-from jaxbart.text.rows import Field
+from jaxbart.files.records import Record, read_records
+from jaxbart.files.rows import Field
+from jaxbart.files.text import require_readable
 
 _METRICS = ("rouge", "bleu", "perplexity", "accuracy", "squad")
 # For each head: the default source, pair and target fields, which are those of `train`.
@@ -59,7 +59,7 @@ def evaluate(
         return [record for path in files for record in read_records(path, *fields)]
 
     if prediction_field:
-        from jaxbart.text.metrics import compare, references_of
+        from jaxbart.analysis.metrics import compare, references_of
 
         predicted = Field(prediction_field, "--prediction-field", is_text=False)
         records = read(predicted, Field(target_field or "target", "--target-field", is_text=False))
@@ -70,7 +70,7 @@ def evaluate(
             names or ["rouge", "bleu"], outputs, references_of(records, "squad" in names)
         )
     else:
-        from jaxbart.tasks.evaluate import Evaluation, chosen_metrics
+        from jaxbart.analysis.evaluate import Evaluation, chosen_metrics
 
         runtime = startup.load_runtime(flags | {"model": model})
         names, (source, pair, target) = chosen_metrics(runtime, names), _FIELDS[runtime.config.head]

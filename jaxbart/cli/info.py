@@ -26,9 +26,9 @@ def info(
     format: Annotated[Literal["text", "jsonl"], typer.Option(help="How to print.")] = "text",
 ) -> None:
     """Print a model's parameters, FLOPs, and memory for weights and cache."""
+    from jaxbart.analysis.costs import estimate_costs
     from jaxbart.hub.locate import locate
     from jaxbart.hub.settings import read_settings
-    from jaxbart.tasks.costs import estimate_costs
 
     if model in PRESETS and not Path(model).is_dir():
         config = PRESETS[model]

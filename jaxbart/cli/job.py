@@ -15,8 +15,8 @@ from jaxbart.cli import startup
 from jaxbart.cli.display import one_line, with_progress
 from jaxbart.cli.output import Output, OutputFile
 from jaxbart.errors import JaxbartError
-from jaxbart.text.records import Record, scan_records
-from jaxbart.text.rows import Field
+from jaxbart.files.records import Record, scan_records
+from jaxbart.files.rows import Field
 
 if TYPE_CHECKING:
     from jaxbart.tasks.task import Task

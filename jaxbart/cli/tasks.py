@@ -21,7 +21,7 @@ from jaxbart.cli.flags import (
 )
 from jaxbart.cli.job import Job, Shown
 from jaxbart.errors import JaxbartError
-from jaxbart.text.rows import Field
+from jaxbart.files.rows import Field
 
 if TYPE_CHECKING:
     from jaxbart.tasks.results import Result

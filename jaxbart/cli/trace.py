@@ -16,7 +16,7 @@ from jaxbart.errors import JaxbartError
 from jaxbart.storage import whole_or_absent
 
 if TYPE_CHECKING:
-    from jaxbart.tasks.trace import Trace
+    from jaxbart.analysis.trace import Trace
 
 _MOST_WEIGHTS_IN_A_PAGE = 10**8
 _PAGE_MARK = b'<meta name="generator" content="jaxbart trace">'
@@ -39,7 +39,7 @@ def trace(
     if html and html.exists() and not (html.is_file() and _PAGE_MARK in html.read_bytes()):
         raise JaxbartError(f"{html} exists and is not a trace; choose another name, or delete it.")
 
-    from jaxbart.tasks import trace as tracing
+    from jaxbart.analysis import trace as tracing
 
     found = tracing.trace(
         startup.load_runtime(flags), text, target, candidates, startup.task_settings(flags)

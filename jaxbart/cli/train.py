@@ -15,9 +15,9 @@ from jaxbart.cli.display import progress_bar
 from jaxbart.cli.flags import panel, with_flags
 from jaxbart.cli.startup import keep_compiled_programs
 from jaxbart.errors import JaxbartError
+from jaxbart.files.text import require_readable
 from jaxbart.recipe import Recipe, plain_type, read_recipe
 from jaxbart.storage import require_unused
-from jaxbart.text.files import require_readable
 
 _LINES_WITHOUT_TERMINAL = 20
 

@@ -7,6 +7,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxbart.config import Activation, NormPlacement, NormType
 from jaxbart.errors import JaxbartError
+from jaxbart.functional.backend import PLAIN, Backend
 from jaxbart.functional.cache import KeyValues, append_to_cache
 from jaxbart.functional.dropout import dropout, split_key
 from jaxbart.functional.feed_forward import FeedForwardParams, feed_forward
@@ -18,7 +19,6 @@ from jaxbart.functional.multi_head import (
     project_self,
 )
 from jaxbart.functional.norm import NormParams, layer_norm, rms_norm
-from jaxbart.functional.ops import PLAIN, Ops
 
 
 class BlockParams(TypedDict):
@@ -61,7 +61,7 @@ def block(
     cache: KeyValues | None = None,
     offset: Int[Array, "#batch"] | None = None,
     dropout_key: Array | None = None,
-    ops: Ops = PLAIN,
+    backend: Backend = PLAIN,
 ) -> tuple[Float[Array, "*batch query model"], KeyValues]:
     """Self-attention, cross-attention if there is a `memory`, then the feed-forward network.
 
@@ -80,7 +80,7 @@ def block(
         return spec.normalize(norm, x) if spec.norm_placement == "post" else x
 
     norm = params["self_attention_norm"]
-    query, seen = project_self(params["self_attention"], enter(norm, x), spec.heads, ops)
+    query, seen = project_self(params["self_attention"], enter(norm, x), spec.heads, backend)
     if cache is not None:
         if offset is None or mask is None:
             raise JaxbartError("A cache needs an offset to write at, and a mask over its slots.")
@@ -94,7 +94,7 @@ def block(
         scaled=spec.scale_attention,
         dropout_rate=spec.attention_dropout,
         dropout_key=next(keys),
-        ops=ops,
+        backend=backend,
     )
     x = leave(norm, x, update)
 
@@ -108,7 +108,7 @@ def block(
             scaled=spec.scale_attention,
             dropout_rate=spec.attention_dropout,
             dropout_key=next(keys),
-            ops=ops,
+            backend=backend,
         )
         x = leave(norm, x, update)
 
@@ -119,6 +119,6 @@ def block(
         activation=spec.activation,
         dropout_rate=spec.activation_dropout,
         dropout_key=next(keys),
-        ops=ops,
+        backend=backend,
     )
     return leave(norm, x, update), seen

@@ -9,9 +9,9 @@ from jaxtyping import Array, Float
 
 from jaxbart.config import Activation
 from jaxbart.errors import require_choice
+from jaxbart.functional.backend import PLAIN, Backend
 from jaxbart.functional.dropout import dropout
 from jaxbart.functional.linear import LinearParams
-from jaxbart.functional.ops import PLAIN, Ops
 
 
 class FeedForwardParams(TypedDict):
@@ -41,16 +41,16 @@ def feed_forward(
     activation: Activation = "gelu",
     dropout_rate: float = 0.0,
     dropout_key: Array | None = None,
-    ops: Ops = PLAIN,
+    backend: Backend = PLAIN,
 ) -> Float[Array, "*rows model"]:
     """FFN(x) = activation(x W₁ + b₁) W₂ + b₂.
 
     With a gate, the hidden layer is activation(x W_gate) ⊙ x W₁ (Shazeer 2020).
     """
     require_choice("activation", activation, ACTIVATIONS)
-    activate, hidden = ACTIVATIONS[activation], ops.linear(params["expand"], x)
+    activate, hidden = ACTIVATIONS[activation], backend.linear(params["expand"], x)
     if "gate" in params:
-        hidden *= activate(ops.linear(params["gate"], x))
+        hidden *= activate(backend.linear(params["gate"], x))
     else:
         hidden = activate(hidden)
-    return ops.linear(params["contract"], dropout(hidden, dropout_rate, dropout_key))
+    return backend.linear(params["contract"], dropout(hidden, dropout_rate, dropout_key))

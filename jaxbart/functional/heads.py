@@ -8,25 +8,25 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxbart.config import Config
+from jaxbart.functional.backend import PLAIN, Backend
 from jaxbart.functional.dropout import dropout
 from jaxbart.functional.feed_forward import ACTIVATIONS
 from jaxbart.functional.linear import linear
-from jaxbart.functional.ops import PLAIN, Ops
 from jaxbart.functional.params import Params
 from jaxbart.functional.stack import block_spec
 
 
 @jax.named_scope("vocabulary")
 def token_logits(
-    params: Params, config: Config, hidden: Float[Array, "*rows model"], ops: Ops = PLAIN
+    params: Params, config: Config, hidden: Float[Array, "*rows model"], backend: Backend = PLAIN
 ) -> Float[Array, "*rows vocab"]:
     if config.head == "masked-language":
         head = params["head"]
-        hidden = ACTIVATIONS[config.activation_function](ops.linear(head["dense"], hidden))
+        hidden = ACTIVATIONS[config.activation_function](backend.linear(head["dense"], hidden))
         hidden = block_spec(config, "encoder").normalize(head["norm"], hidden)
     if config.scale_output:
         hidden /= math.sqrt(config.d_model)
-    return ops.linear(params.get("output", params["embedding"]), hidden)
+    return backend.linear(params.get("output", params["embedding"]), hidden)
 
 
 def label_logits(

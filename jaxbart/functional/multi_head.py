@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxbart.errors import JaxbartError
+from jaxbart.functional.backend import PLAIN, Backend
 from jaxbart.functional.cache import KeyValues
 from jaxbart.functional.linear import LinearParams
 from jaxbart.functional.masks import causal_mask
-from jaxbart.functional.ops import PLAIN, Ops
 
 
 class SelfAttentionParams(TypedDict):
@@ -40,9 +40,9 @@ def merge_heads(
 
 
 def project_self(
-    params: SelfAttentionParams, x: Float[Array, "*batch query model"], heads: int, ops: Ops
+    params: SelfAttentionParams, x: Float[Array, "*batch query model"], heads: int, backend: Backend
 ) -> tuple[Float[Array, "*batch heads query width"], KeyValues]:
-    parts = jnp.split(ops.linear(params["query_key_value"], x), 3, axis=-1)
+    parts = jnp.split(backend.linear(params["query_key_value"], x), 3, axis=-1)
     query, key, value = (split_heads(part, heads) for part in parts)
     return query, KeyValues(key, value)
 
@@ -52,10 +52,10 @@ def project_memory(
     source: Float[Array, "*batch key model"],
     *,
     heads: int,
-    ops: Ops = PLAIN,
+    backend: Backend = PLAIN,
 ) -> KeyValues:
     """A source's keys and values: computed once, then shared by every step and every beam."""
-    parts = jnp.split(ops.linear(params["key_value"], source), 2, axis=-1)
+    parts = jnp.split(backend.linear(params["key_value"], source), 2, axis=-1)
     return KeyValues(*(split_heads(part, heads) for part in parts))
 
 
@@ -69,7 +69,7 @@ def attend(
     scaled: bool = True,
     dropout_rate: float,
     dropout_key: Array | None,
-    ops: Ops,
+    backend: Backend,
 ) -> Float[Array, "*batch query model"]:
     """MultiHead = Concat(head_1, ..., head_h) Wᴼ, from queries, keys and values in heads."""
     if mask is not None:
@@ -79,7 +79,7 @@ def attend(
     extras: dict[str, Any] = {} if bias is None else {"bias": bias}
     if dropout_key is not None:
         extras |= {"dropout_rate": dropout_rate, "dropout_key": dropout_key}
-    return ops.linear(output, merge_heads(ops.attention(query, *memory, mask, **extras)))
+    return backend.linear(output, merge_heads(backend.attention(query, *memory, mask, **extras)))
 
 
 def self_attention(
@@ -93,13 +93,13 @@ def self_attention(
     scaled: bool = True,
     dropout_rate: float = 0.0,
     dropout_key: Array | None = None,
-    ops: Ops = PLAIN,
+    backend: Backend = PLAIN,
 ) -> Float[Array, "*batch query model"]:
     """A sequence attends to itself: in both directions, or only backwards if `causal`."""
     if causal:
         earlier = causal_mask(x.shape[-2])
         mask = earlier if mask is None else mask & earlier
-    query, own = project_self(params, x, heads, ops)
+    query, own = project_self(params, x, heads, backend)
     return attend(
         params["output"],
         query,
@@ -109,7 +109,7 @@ def self_attention(
         scaled=scaled,
         dropout_rate=dropout_rate,
         dropout_key=dropout_key,
-        ops=ops,
+        backend=backend,
     )
 
 
@@ -122,10 +122,10 @@ def cross_attention(
     scaled: bool = True,
     dropout_rate: float = 0.0,
     dropout_key: Array | None = None,
-    ops: Ops = PLAIN,
+    backend: Backend = PLAIN,
 ) -> Float[Array, "*batch query model"]:
     """A sequence attends to another, whose `memory` comes from `project_memory`."""
-    query = split_heads(ops.linear(params["query"], x), memory.key.shape[-3])
+    query = split_heads(backend.linear(params["query"], x), memory.key.shape[-3])
     return attend(
         params["output"],
         query,
@@ -134,5 +134,5 @@ def cross_attention(
         scaled=scaled,
         dropout_rate=dropout_rate,
         dropout_key=dropout_key,
-        ops=ops,
+        backend=backend,
     )

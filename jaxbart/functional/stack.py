@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxbart.config import Config, Side
+from jaxbart.functional.backend import PLAIN, Backend
 from jaxbart.functional.block import BlockSpec, block
 from jaxbart.functional.cache import KeyValues
 from jaxbart.functional.dropout import dropout, split_key
 from jaxbart.functional.linear import embed
-from jaxbart.functional.ops import PLAIN, Ops
 from jaxbart.functional.params import Params
 from jaxbart.functional.positions import (
     learned_positions,
@@ -48,7 +48,7 @@ def run_stack(
     caches: Sequence[KeyValues] = (),
     offset: Int[Array, "#batch"] | None = None,
     dropout_key: Array | None = None,
-    ops: Ops = PLAIN,
+    backend: Backend = PLAIN,
 ) -> tuple[Float[Array, "*batch query model"], list[KeyValues]]:
     """The final hidden states, and the keys and values that each layer's self-attention read."""
     stack, spec = params[side], block_spec(config, side)
@@ -71,7 +71,7 @@ def run_stack(
     # Layers are unrolled, because a scan over stacked weights copies each of them at every step.
     all_seen = []
     for index, layer in enumerate(stack["layers"]):
-        x, seen = ops.layer(block)(
+        x, seen = backend.layer(block)(
             layer,
             x,
             spec,
@@ -82,7 +82,7 @@ def run_stack(
             cache=caches[index] if caches else None,
             offset=offset,
             dropout_key=keys[index],
-            ops=ops,
+            backend=backend,
         )
         all_seen.append(seen)
     if config.norm_placement == "pre":

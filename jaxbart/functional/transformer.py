@@ -9,13 +9,13 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxbart.config import Config
 from jaxbart.errors import JaxbartError
+from jaxbart.functional.backend import PLAIN, Backend
 from jaxbart.functional.cache import KeyValues
 from jaxbart.functional.checks import check_ids
 from jaxbart.functional.dropout import split_key
 from jaxbart.functional.heads import token_logits
 from jaxbart.functional.masks import causal_mask
 from jaxbart.functional.multi_head import project_memory
-from jaxbart.functional.ops import PLAIN, Ops
 from jaxbart.functional.params import Params
 from jaxbart.functional.stack import run_stack
 
@@ -60,7 +60,7 @@ def encode(
     *,
     type_ids: Int[Array, "*batch source"] | None = None,
     dropout_key: Array | None = None,
-    ops: Ops = PLAIN,
+    backend: Backend = PLAIN,
 ) -> Float[Array, "*batch source model"]:
     """The bidirectional encoder. `mask` is false at padding."""
     if not config.has_encoder:
@@ -74,18 +74,21 @@ def encode(
         mask=_for_every_query(mask),
         types=type_ids,
         dropout_key=dropout_key,
-        ops=ops,
+        backend=backend,
     )[0]
 
 
 @jax.named_scope("memory")
 def project_memories(
-    params: Params, config: Config, encoded: Float[Array, "*batch source model"], ops: Ops = PLAIN
+    params: Params,
+    config: Config,
+    encoded: Float[Array, "*batch source model"],
+    backend: Backend = PLAIN,
 ) -> list[KeyValues]:
     """What each decoder layer reads of an encoded source."""
     heads = config.decoder_attention_heads
     return [
-        project_memory(layer["cross_attention"], encoded, heads=heads, ops=ops)
+        project_memory(layer["cross_attention"], encoded, heads=heads, backend=backend)
         for layer in params["decoder"]["layers"]
     ]
 
@@ -103,7 +106,7 @@ def decode(
     caches: Sequence[KeyValues] = (),
     offset: Int[Array, "#batch"] | None = None,
     dropout_key: Array | None = None,
-    ops: Ops = PLAIN,
+    backend: Backend = PLAIN,
 ) -> tuple[Float[Array, "*batch query model"], list[KeyValues]]:
     """The decoder, on a whole target or on rows appended to `caches` at `offset`."""
     return run_stack(
@@ -118,7 +121,7 @@ def decode(
         caches=caches,
         offset=offset,
         dropout_key=dropout_key,
-        ops=ops,
+        backend=backend,
     )
 
 
@@ -129,7 +132,7 @@ def final_states(
     target: Tokens | None,
     *,
     dropout_key: Array | None = None,
-    ops: Ops = PLAIN,
+    backend: Backend = PLAIN,
 ) -> Float[Array, "*batch length model"]:
     """The decoder's output for a `target`, and without one the encoder's for the `source`."""
     encoder_key, decoder_key = split_key(dropout_key, 2)
@@ -145,11 +148,11 @@ def final_states(
                 mask=source.sees(source),
                 types=source.types,
                 dropout_key=encoder_key,
-                ops=ops.only(source.present),
+                backend=backend.only(source.present),
             )
     if target is not None:
         if source is not None:
-            memories = project_memories(params, config, hidden, ops.only(source.present))
+            memories = project_memories(params, config, hidden, backend.only(source.present))
         with jax.named_scope("decoder"):
             hidden, _ = run_stack(
                 params,
@@ -161,7 +164,7 @@ def final_states(
                 memories=memories,
                 memory_mask=None if source is None else target.sees(source),
                 dropout_key=decoder_key,
-                ops=ops.only(target.present),
+                backend=backend.only(target.present),
             )
     return hidden
 

@@ -18,8 +18,8 @@ from jaxbart.hub.settings import Settings, read_settings, write_settings
 from jaxbart.hub.tensors import WEIGHTS_FILE
 from jaxbart.hub.weights import load_params
 from jaxbart.storage import require_unused, whole_or_absent
-from jaxbart.text.tokenizer import Tokenizer
-from jaxbart.text.tokenizer_files import read_tokenizer
+from jaxbart.tokenize.tokenizer import Tokenizer
+from jaxbart.tokenize.tokenizer_files import read_tokenizer
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from jaxbart.errors import JaxbartError
 from jaxbart.hub.tensors import FLAX_FILE, has_safetensors
-from jaxbart.text.tokenizer_files import TOKENIZER_FILES
+from jaxbart.tokenize.tokenizer_files import TOKENIZER_FILES
 
 _FILES = [
     "config.json",

@@ -6,12 +6,12 @@ from typing import Any
 
 from jaxbart.config import Config
 from jaxbart.decoding.defaults import SUPPORTED, UNSUPPORTED
+from jaxbart.engine.examples import Example
 from jaxbart.errors import JaxbartError, require
 from jaxbart.hub.families import family_named
 from jaxbart.hub.family import NATIVE, Family
 from jaxbart.storage import VERSION_KEY, check_version, read_json_object, write_json
-from jaxbart.text.examples import Example
-from jaxbart.text.tokenizer import Wrapped
+from jaxbart.tokenize.tokenizer import Wrapped
 
 FORMAT_VERSION = 1
 _TOKEN_IDS = ("decoder_start_token_id", "eos_token_id", "pad_token_id")

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxbart.config import Config
+from jaxbart.engine.examples import Example
 from jaxbart.errors import blamed_on, require_integer
 from jaxbart.functional.heads import span_logits
 from jaxbart.functional.params import Params
@@ -15,8 +16,7 @@ from jaxbart.tasks.passes import run_passes
 from jaxbart.tasks.runtime import Runtime
 from jaxbart.tasks.sources import checked_pair
 from jaxbart.tasks.task import checked_batch_size
-from jaxbart.text.examples import Example
-from jaxbart.text.spans import STRIDE, WINDOW, Window, context_windows
+from jaxbart.tokenize.spans import STRIDE, WINDOW, Window, context_windows
 
 LONGEST_ANSWER = 30
 

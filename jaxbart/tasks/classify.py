@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxbart.config import Config
+from jaxbart.engine.examples import Batch, Example
 from jaxbart.errors import JaxbartError, is_list_of, require, require_choice
 from jaxbart.functional import heads
 from jaxbart.functional.params import Params
@@ -16,7 +17,6 @@ from jaxbart.tasks.passes import run_passes
 from jaxbart.tasks.runtime import Runtime
 from jaxbart.tasks.sources import CUT_OR_REFUSE, Long, checked_pair, excess_to_cut, fitted, words_of
 from jaxbart.tasks.task import checked_batch_size
-from jaxbart.text.examples import Batch, Example
 
 TEMPLATE = "This example is {}."
 

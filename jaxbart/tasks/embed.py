@@ -8,13 +8,13 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxbart.config import Config
+from jaxbart.engine.examples import Batch, Example
 from jaxbart.errors import require_choice
 from jaxbart.functional.params import Params
 from jaxbart.tasks.passes import run_passes
 from jaxbart.tasks.runtime import Runtime
 from jaxbart.tasks.sources import CUT_OR_REFUSE, Long, fitted, words_of
 from jaxbart.tasks.task import checked_batch_size
-from jaxbart.text.examples import Batch, Example
 
 Pooling = Literal["mean", "first", "last"]
 

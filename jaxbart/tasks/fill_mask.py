@@ -14,15 +14,15 @@ from jaxtyping import Array, Float
 from jaxbart.config import Config
 from jaxbart.decoding.options import MOST_BEAMS
 from jaxbart.errors import JaxbartError, blamed_on, require_integer
+from jaxbart.functional.backend import Backend
 from jaxbart.functional.heads import token_logits
-from jaxbart.functional.ops import Ops
 from jaxbart.functional.params import Params
 from jaxbart.tasks.infill import Guesses, longest_output, search_spans
 from jaxbart.tasks.passes import run_passes
 from jaxbart.tasks.runtime import Runtime
 from jaxbart.tasks.sources import checked_text
 from jaxbart.tasks.task import checked_batch_size
-from jaxbart.text.tokenizer import MASKS
+from jaxbart.tokenize.tokenizer import MASKS
 
 # A mask swallows the space before it.
 _MASK = re.compile(r"(?<!\s)(\s*)(?:" + "|".join(map(re.escape, MASKS)) + ")")
@@ -123,7 +123,7 @@ def _rank_tokens(
 
     def guesses(state: np.ndarray) -> Guesses:
         scores, ids = _best_tokens(
-            replica.params, replica.ops, state, config=replica.config, count=count
+            replica.params, replica.backend, state, config=replica.config, count=count
         )
         return {(id,): score for id, score in zip(ids.tolist(), scores.tolist(), strict=True)}
 
@@ -139,6 +139,8 @@ def _states(params: Params, config: Config, hidden: Array, *_: Any) -> Array:
 
 @partial(jax.jit, static_argnames=("config", "count"))
 def _best_tokens(
-    params: Params, ops: Ops, hidden: Float[Array, " model"], *, config: Config, count: int
+    params: Params, backend: Backend, hidden: Float[Array, " model"], *, config: Config, count: int
 ) -> tuple[Array, Array]:
-    return jax.lax.top_k(jax.nn.softmax(token_logits(params, config, hidden[None], ops)[0]), count)
+    return jax.lax.top_k(
+        jax.nn.softmax(token_logits(params, config, hidden[None], backend)[0]), count
+    )

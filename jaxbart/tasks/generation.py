@@ -9,11 +9,11 @@ from typing import Any, get_args
 from jaxbart.decoding import Options, Sequences
 from jaxbart.decoding.defaults import resolve_options
 from jaxbart.decoding.options import as_ids
+from jaxbart.engine.batch import Job
+from jaxbart.engine.scheduler import decode_all, open_batch
 from jaxbart.errors import JaxbartError, blamed_on, require, require_choice, require_integer
-from jaxbart.tasks.batch import Job
 from jaxbart.tasks.results import Result, join_results, read_result
 from jaxbart.tasks.runtime import SUMMARIES, Runtime
-from jaxbart.tasks.scheduler import decode_all, open_batch
 from jaxbart.tasks.sources import CUT_OR_REFUSE, Long, Source, prompt_ids, source_parts
 from jaxbart.tasks.task import checked_batch_size
 

@@ -10,15 +10,15 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxbart.config import Config
-from jaxbart.functional.ops import Ops
+from jaxbart.engine.buckets import power_of_two_bucket, source_bucket
+from jaxbart.engine.examples import Batch, Example, pad_examples
+from jaxbart.functional.backend import Backend
 from jaxbart.functional.params import Params
 from jaxbart.functional.transformer import final_states
 from jaxbart.tasks.runtime import Replica, Runtime
-from jaxbart.text.buckets import power_of_two_bucket, source_bucket
-from jaxbart.text.examples import Batch, Example, pad_examples
 
 # From a batch's final hidden states to an array with an entry for each row.
-Readout = Callable[[Params, Config, Array, Batch, Ops], Array]
+Readout = Callable[[Params, Config, Array, Batch, Backend], Array]
 
 _BATCHES_SORTED = 16
 _TOKENS_PER_SEAT = 256  # Longer examples take several of a batch's seats, which bounds memory.
@@ -38,7 +38,9 @@ def run_passes[Item](
         waiting, found = sorted(examples.values(), key=_length), {}
         while waiting:
             batch = _next_batch(replica, waiting, batch_size, len(examples))
-            rows = _read(replica.params, replica.ops, batch, config=replica.config, readout=readout)
+            rows = _read(
+                replica.params, replica.backend, batch, config=replica.config, readout=readout
+            )
             for row in np.asarray(rows)[: len(waiting)]:
                 found[_identity(waiting.pop())] = row
         for item in some:
@@ -47,7 +49,7 @@ def run_passes[Item](
 
 def _next_batch(replica: Replica, waiting: list[Example], batch_size: int, total: int) -> Batch:
     """The longest examples, from the end of `waiting`."""
-    window, is_cheap = replica.config.max_position_embeddings, replica.ops.skips_long_padding
+    window, is_cheap = replica.config.max_position_embeddings, replica.backend.skips_long_padding
     bucket = partial(source_bucket, window=window, padding_is_cheap=is_cheap)
     seats = max(min(batch_size, batch_size * _TOKENS_PER_SEAT // bucket(_length(waiting[-1]))), 1)
     rows = power_of_two_bucket(total, 1, seats)
@@ -57,9 +59,11 @@ def _next_batch(replica: Replica, waiting: list[Example], batch_size: int, total
 
 
 @partial(jax.jit, static_argnames=("config", "readout"))
-def _read(params: Params, ops: Ops, batch: Batch, *, config: Config, readout: Readout) -> Array:
-    hidden = final_states(params, config, batch.source, batch.target, ops=ops)
-    return readout(params, config, hidden, batch, ops.only(batch.last.present))
+def _read(
+    params: Params, backend: Backend, batch: Batch, *, config: Config, readout: Readout
+) -> Array:
+    hidden = final_states(params, config, batch.source, batch.target, backend=backend)
+    return readout(params, config, hidden, batch, backend.only(batch.last.present))
 
 
 def _length(example: Example) -> int:

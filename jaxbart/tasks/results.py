@@ -6,7 +6,7 @@ from typing import Literal
 
 from jaxbart.decoding import Sequences
 from jaxbart.errors import JaxbartError
-from jaxbart.text.tokenizer import Tokenizer
+from jaxbart.tokenize.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,15 +6,15 @@ from typing import Any, get_args
 
 import jax
 
+from jaxbart.backends import fastest_backend, reads_float16
 from jaxbart.config import Config, Head, Precision
+from jaxbart.engine.step import precision_of
 from jaxbart.errors import JaxbartError, require_choice
+from jaxbart.functional.backend import Backend
 from jaxbart.functional.linear import widen
-from jaxbart.functional.ops import Ops
 from jaxbart.functional.params import Params
 from jaxbart.hub.checkpoint import Checkpoint, read_checkpoint, require_tokenizer
-from jaxbart.kernels import fastest_ops, reads_float16
-from jaxbart.tasks.step import precision_of
-from jaxbart.text.tokenizer import Tokenizer
+from jaxbart.tokenize.tokenizer import Tokenizer
 
 SUMMARIES = "summarization"
 _EXAMPLES: dict[Head, str] = {
@@ -38,7 +38,7 @@ class Replica:
 
     params: Params
     config: Config
-    ops: Ops
+    backend: Backend
     device: jax.Device
 
 
@@ -88,11 +88,11 @@ class Runtime:
     def replicas(self, count: int | None = None) -> list[Replica]:
         """One for each of the first `count` local devices."""
         params, devices = self._stored, jax.local_devices()[:count]
-        ops = fastest_ops(devices[0].platform, self.config, precision_of(params))
+        backend = fastest_backend(devices[0].platform, self.config, precision_of(params))
         copies = self._copies if params is self._weights else {}  # A module's weights can change.
         for device in set(devices) - copies.keys():
             copies[device] = jax.device_put(params, device)
-        return [Replica(copies[device], self.config, ops, device) for device in devices]
+        return [Replica(copies[device], self.config, backend, device) for device in devices]
 
     def task_settings(self, task: str | None) -> dict[str, Any]:
         by_task = self.settings.options_by_task

@@ -10,10 +10,11 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxbart.config import Config
+from jaxbart.engine.examples import IGNORED, Batch, Example, teacher_forced
 from jaxbart.errors import JaxbartError, require_choice
+from jaxbart.functional.backend import Backend
 from jaxbart.functional.checks import check_ids
 from jaxbart.functional.heads import token_logits
-from jaxbart.functional.ops import Ops
 from jaxbart.functional.params import Params
 from jaxbart.tasks.passes import run_passes
 from jaxbart.tasks.runtime import Runtime
@@ -27,7 +28,6 @@ from jaxbart.tasks.sources import (
     words_of,
 )
 from jaxbart.tasks.task import checked_batch_size
-from jaxbart.text.examples import IGNORED, Batch, Example, teacher_forced
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,7 +99,9 @@ class Scorer:
         return examples
 
 
-def _log_probs(params: Params, config: Config, hidden: Array, batch: Batch, ops: Ops) -> Array:
-    logits = token_logits(params, config, hidden, ops)
+def _log_probs(
+    params: Params, config: Config, hidden: Array, batch: Batch, backend: Backend
+) -> Array:
+    logits = token_logits(params, config, hidden, backend)
     chosen = jnp.take_along_axis(logits, jnp.maximum(batch.labels, 0)[..., None], -1)[..., 0]
     return chosen - jax.nn.logsumexp(logits, -1)

@@ -9,8 +9,8 @@ import numpy as np
 from jaxbart.errors import JaxbartError, TruncationWarning, blamed_on, is_integer, is_list_of
 from jaxbart.functional.checks import check_ids
 from jaxbart.tasks.runtime import Runtime
-from jaxbart.text.sentences import even_parts
-from jaxbart.text.tokenizer import Tokenizer, Wrapped
+from jaxbart.tokenize.sentences import even_parts
+from jaxbart.tokenize.tokenizer import Tokenizer, Wrapped
 
 Source = str | Sequence[int]
 Long = Literal["error", "truncate", "chunk"]

@@ -1,7 +1,7 @@
 """Training: `train` runs a whole `Recipe`, and the rest are its pure parts, for your own loop."""
 
+from jaxbart.engine.examples import Batch
 from jaxbart.recipe import Recipe
-from jaxbart.text.examples import Batch
 from jaxbart.training import noise
 from jaxbart.training.loop import train
 from jaxbart.training.losses import example_losses, loss, seq2seq_batch

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxbart.engine.examples import Example
 from jaxbart.storage import read_json_object, write_json
-from jaxbart.text.examples import Example
 
 _ID, _OFFSET = np.dtype("<i4"), np.dtype("<i8")
 

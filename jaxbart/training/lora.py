@@ -36,7 +36,7 @@ def new_adapters(params: Params, rank: int, key: Array) -> Adapters:
 
 
 def attach(frozen: Frozen, adapters: Adapters) -> Params:
-    """Parameters for `TrainingOps`, which applies an adapter without forming its full matrix."""
+    """Parameters for `TrainingBackend`, which applies an adapter without forming its full matrix."""
 
     def beside(linear: dict[str, Array], down: Array, up: Array) -> dict[str, Array]:
         return linear | {"down": down, "up": frozen.scale * up}

@@ -9,14 +9,14 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxbart.config import Config
+from jaxbart.engine.examples import IGNORED, Batch, pad_examples, teacher_forced
 from jaxbart.errors import JaxbartError
 from jaxbart.functional import heads
+from jaxbart.functional.backend import PLAIN, Backend
 from jaxbart.functional.checks import check_ids
 from jaxbart.functional.dropout import split_key
-from jaxbart.functional.ops import PLAIN, Ops
 from jaxbart.functional.params import Params
 from jaxbart.functional.transformer import final_states
-from jaxbart.text.examples import IGNORED, Batch, pad_examples, teacher_forced
 
 SPAN_START, SPAN_END = 1, 2  # A span's labels are sums of these.
 
@@ -60,17 +60,19 @@ def totals(
     *,
     label_smoothing: float = 0.0,
     dropout_key: Array | None = None,
-    ops: Ops = PLAIN,
+    backend: Backend = PLAIN,
 ) -> Totals:
     body_key, head_key = split_key(dropout_key, 2)
-    hidden = final_states(params, config, batch.source, batch.target, dropout_key=body_key, ops=ops)
+    hidden = final_states(
+        params, config, batch.source, batch.target, dropout_key=body_key, backend=backend
+    )
     if config.head == "span":
         losses, correct = _span_losses(heads.span_logits(params, hidden), batch, label_smoothing)
     elif config.head == "classifier":
         logits = heads.label_logits(params, config, hidden, head_key)
         losses, correct = _label_losses(logits, batch.labels, label_smoothing)
     elif config.scores_tokens:
-        logits = heads.token_logits(params, config, hidden, ops)
+        logits = heads.token_logits(params, config, hidden, backend)
         losses, correct = _label_losses(logits, batch.labels, label_smoothing)
     else:
         raise JaxbartError("The model has no head, and so no loss; set head in its config.")

@@ -8,17 +8,17 @@ from typing import Any, ClassVar
 import numpy as np
 
 from jaxbart.config import Head, Side
+from jaxbart.engine.examples import IGNORED, Example, teacher_forced
 from jaxbart.errors import JaxbartError, TruncationWarning, blamed_on
+from jaxbart.files.records import Record, label_name, read_records
+from jaxbart.files.rows import Field
 from jaxbart.functional.checks import check_ids
 from jaxbart.functional.heads import summary_position
 from jaxbart.hub.settings import Settings
 from jaxbart.recipe import Recipe, Task
-from jaxbart.text.examples import IGNORED, Example, teacher_forced
-from jaxbart.text.records import Record, label_name, read_records
-from jaxbart.text.rows import Field
-from jaxbart.text.sentences import gather, join, sentence_ids
-from jaxbart.text.spans import STRIDE, WINDOW, context_windows, gold_span
-from jaxbart.text.tokenizer import Tokenizer, Wrapped
+from jaxbart.tokenize.sentences import gather, join, sentence_ids
+from jaxbart.tokenize.spans import STRIDE, WINDOW, context_windows, gold_span
+from jaxbart.tokenize.tokenizer import Tokenizer, Wrapped
 from jaxbart.training import noise
 from jaxbart.training.losses import SPAN_END, SPAN_START
 

@@ -12,7 +12,7 @@ from typing import Any
 import grain
 import numpy as np
 
-from jaxbart.text.examples import IGNORED, Batch, Example, as_batch
+from jaxbart.engine.examples import IGNORED, Batch, Example, as_batch
 from jaxbart.training.corpus import Corpus
 from jaxbart.training.objectives import Objective
 

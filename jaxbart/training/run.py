@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxbart.errors import JaxbartError
+from jaxbart.files.records import texts_in
+from jaxbart.files.text import open_text
 from jaxbart.hub.checkpoint import require_tokenizer, write_checkpoint
 from jaxbart.recipe import Recipe
 from jaxbart.storage import (
@@ -20,8 +22,6 @@ from jaxbart.storage import (
     whole_or_absent,
     write_json,
 )
-from jaxbart.text.files import open_text
-from jaxbart.text.records import texts_in
 from jaxbart.training.corpus import Corpus, write_corpus
 from jaxbart.training.objectives import OBJECTIVES
 from jaxbart.training.start import starting_model

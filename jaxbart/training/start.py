@@ -8,13 +8,13 @@ from flax import nnx
 
 from jaxbart.config import MOST_LABELS, Config
 from jaxbart.errors import JaxbartError, blamed_on
+from jaxbart.files.records import label_name
 from jaxbart.functional.params import parameter_shapes
 from jaxbart.host import require_memory
 from jaxbart.hub.checkpoint import Checkpoint, read_checkpoint, require_tokenizer
 from jaxbart.hub.settings import Settings
 from jaxbart.nn.models import TaskHead, shape_for
 from jaxbart.recipe import Recipe
-from jaxbart.text.records import label_name
 from jaxbart.training import vocabulary
 from jaxbart.training.objectives import OBJECTIVES, Classify
 

@@ -13,10 +13,10 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxbart.config import Config
+from jaxbart.engine.examples import Batch
 from jaxbart.errors import JaxbartError, require_choice
+from jaxbart.functional.backend import Backend
 from jaxbart.functional.linear import linear
-from jaxbart.functional.ops import Ops
-from jaxbart.text.examples import Batch
 from jaxbart.training.lora import Frozen, attach
 from jaxbart.training.losses import Totals, count_labels, totals
 
@@ -36,7 +36,7 @@ class TrainState(NamedTuple):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class TrainingOps(Ops):
+class TrainingBackend(Backend):
     """Products in `precision` over float32 weights, adapters, and rematerialised layers."""
 
     precision: ComputePrecision = field(default="float32", metadata={"static": True})
@@ -87,14 +87,14 @@ def train_step(
     require_choice("precision", precision, ("float32", "bfloat16"))
     if len(batch.labels) % accumulate:
         raise JaxbartError(f"accumulate ({accumulate}) must divide the {len(batch.labels)} rows.")
-    labels, ops = count_labels(config, batch.labels), TrainingOps(precision, remat)
+    labels, backend = count_labels(config, batch.labels), TrainingBackend(precision, remat)
     key = jax.random.fold_in(state.key, state.step)
 
     @jax.value_and_grad
     def share_of_loss(trained: Any, part: Batch, key: Array) -> Array:
         params = trained if frozen is None else attach(frozen, trained)
         found = totals(
-            params, config, part, label_smoothing=label_smoothing, dropout_key=key, ops=ops
+            params, config, part, label_smoothing=label_smoothing, dropout_key=key, backend=backend
         )
         return found.loss / jnp.maximum(labels, 1)
 
@@ -125,4 +125,4 @@ def eval_step(
 ) -> Totals:
     """The summed `loss`, without dropout, and how many of the `labels` are `correct`."""
     params = params if frozen is None else attach(frozen, params)
-    return totals(params, config, batch, ops=TrainingOps(precision))
+    return totals(params, config, batch, backend=TrainingBackend(precision))

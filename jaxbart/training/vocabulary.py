@@ -10,9 +10,9 @@ import sentencepiece
 
 from jaxbart.config import Config
 from jaxbart.errors import JaxbartError
-from jaxbart.text.tokenizer import Tokenizer
-from jaxbart.text.tokenizer_files import BART_SPECIALS, describe
-from jaxbart.text.unigram import piece_ids, unigram_parts
+from jaxbart.tokenize.tokenizer import Tokenizer
+from jaxbart.tokenize.tokenizer_files import BART_SPECIALS, describe
+from jaxbart.tokenize.unigram import piece_ids, unigram_parts
 
 START, PAD, END, UNKNOWN = range(4)  # BART's order, which is not SentencePiece's own.
 _MOST_LINES = 2_000_000

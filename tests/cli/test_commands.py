@@ -9,7 +9,7 @@ import pytest
 
 from jaxbart.cli.app import app
 from jaxbart.decoding.defaults import SUPPORTED
-from jaxbart.text.tokenizer import Tokenizer
+from jaxbart.tokenize.tokenizer import Tokenizer
 from tests.support import ROOT, TINY, python, reference
 
 GENERATION = reference("generation.json")

@@ -6,8 +6,8 @@ from numpy.testing import assert_allclose
 
 import jaxbart
 from jaxbart import functional as F
+from jaxbart.engine.step import empty_layers
 from jaxbart.functional.transformer import decode, project_memories
-from jaxbart.tasks.step import empty_layers
 from tests.support import FIXTURES, reference
 
 

@@ -123,7 +123,7 @@ def test_few_programs_serve_many_lengths_and_settings(tiny, compilations):
 def test_four_devices_give_the_tokens_of_one(tiny):
     script = (
         "import jaxbart, json, sys\n"
-        "from jaxbart.tasks.batch import Batch\n"
+        "from jaxbart.engine.batch import Batch\n"
         "used, admit = set(), Batch.admit\n"
         "Batch.admit = lambda b, job: (admit(b, job), used.add(b._state.ancestry.device))\n"
         "model, texts = jaxbart.load(sys.argv[1]), json.load(sys.stdin)\n"

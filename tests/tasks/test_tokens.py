@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 import jaxbart
+from jaxbart.backends.gpu import FusedAttentionBackend
 from jaxbart.decoding.plan import make_plan
-from jaxbart.functional.ops import PLAIN
-from jaxbart.kernels.gpu import FusedAttentionOps
-from jaxbart.tasks import programs
+from jaxbart.engine import programs
+from jaxbart.functional.backend import PLAIN
 from tests.decoding.toy import as_lists
 from tests.support import TINY, all_tokens, reference
 
@@ -53,16 +53,18 @@ def test_the_programs_lower_for_accelerators_with_no_call_to_the_host(
 ):
     model = jaxbart.load(TINY, precision=precision)
     params, config, options = model.params, model.config, model.options(**settings)
-    ops = PLAIN if precision == "float32" else FusedAttentionOps("xla")
+    backend = PLAIN if precision == "float32" else FusedAttentionBackend("xla")
     plan, source = make_plan(options), np.zeros((1, 160), np.int32)
 
     def serve(params, source):
         state = programs.vacant(params, plan, config=config, seats=2, source_capacity=160)
-        encoded = programs.encode_source(params, ops, source, config=config)
+        encoded = programs.encode_source(params, backend, source, config=config)
         layer = params["decoder"]["layers"][0]["cross_attention"]
-        stored = programs.store_source(layer, ops, state.cache.memories[0], 0, source, encoded)
-        state = programs.restart(params, ops, plan, state, 0, source, 0, 0, config=config)
-        _, found = programs.advance(params, ops, plan, state, 99, config=config, passes_per_check=8)
+        stored = programs.store_source(layer, backend, state.cache.memories[0], 0, source, encoded)
+        state = programs.restart(params, backend, plan, state, 0, source, 0, 0, config=config)
+        _, found = programs.advance(
+            params, backend, plan, state, 99, config=config, passes_per_check=8
+        )
         return stored, found
 
     def pure(params, source):

@@ -9,7 +9,7 @@ import sentencepiece
 from numpy.testing import assert_allclose
 
 from jaxbart import Config, JaxbartError, TruncationWarning, training
-from jaxbart.text.examples import IGNORED, pad_examples
+from jaxbart.engine.examples import IGNORED, pad_examples
 from jaxbart.training import Recipe, pipeline
 from jaxbart.training.corpus import Corpus, write_corpus
 from jaxbart.training.objectives import OBJECTIVES

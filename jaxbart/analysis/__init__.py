@@ -1,0 +1,1 @@
+"""Looking at a model: traces, costs and metrics."""

@@ -1,0 +1,155 @@
+"""Look inside one pass. The recording is a pass of its own, so it costs the fast path nothing."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxbart.config import Config
+from jaxbart.engine.examples import IGNORED, Batch, Example, pad_examples
+from jaxbart.errors import JaxbartError, require_integer
+from jaxbart.functional import attention_weights, heads
+from jaxbart.functional.backend import Backend
+from jaxbart.functional.params import Params
+from jaxbart.functional.transformer import final_states
+from jaxbart.host import require_memory
+from jaxbart.tasks.generation import Generation
+from jaxbart.tasks.runtime import Runtime
+from jaxbart.tasks.score import Scorer
+from jaxbart.tasks.sources import fitted, words_of
+
+Arrays = dict[str, np.ndarray]
+
+
+class Step(NamedTuple):
+    """One token of the output, and the model's own best guesses at it."""
+
+    token: str
+    probability: float
+    candidates: list[tuple[str, float]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trace:
+    """`tokens` and `hidden_states` are by side; `attention` has encoder, causal and cross."""
+
+    tokens: dict[str, list[str]]  # What each side reads.
+    hidden_states: dict[str, Float[np.ndarray, "1+layers length model"]]  # From the embeddings on.
+    attention: dict[str, Float[np.ndarray, "layers heads query key"]]
+    shapes: dict[str, tuple[int, ...]]  # At each stage, in order.
+    steps: list[Step]
+    output: str  # The target, given or generated.
+
+
+@dataclass(frozen=True)
+class _Recorder(Backend):
+    layer_inputs: list[Array] = field(default_factory=list)
+    weights: list[Array] = field(default_factory=list)
+
+    def layer(self, block: Any) -> Any:
+        def recorded(params: Any, x: Array, *others: Any, **named: Any) -> Any:
+            self.layer_inputs.append(x[0])
+            return block(params, x, *others, **named)
+
+        return recorded
+
+    def attention(
+        self, query: Array, key: Array, value: Array, mask: Array | None, **extras: Any
+    ) -> Array:
+        self.weights.append(attention_weights(query, key, mask, **extras)[0])
+        return super().attention(query, key, value, mask, **extras)
+
+
+def trace(
+    runtime: Runtime, text: str, target: str | None, candidates: int, options: dict[str, Any]
+) -> Trace:
+    config, params = runtime.config, runtime.replicas(1)[0].params
+    require_integer("candidates", candidates, 1, config.vocab_size)
+    example, output = _example(runtime, text, target, options)
+    lengths: dict[str, int] = {
+        name: len(example[name]) for name in ("source", "target") if name in example
+    }
+    maps = sum(config.stack(side).layers * config.stack(side).heads for side in config.sides)
+    require_memory(8 * maps * max(lengths.values()) ** 2, None, "This trace", "shorten the text")
+
+    states, attention = _record(params, config, pad_examples([example], 1, lengths))
+    shapes, steps = _shapes(states, attention), []
+    if config.head == "language":
+        logits = heads.token_logits(params, config, jnp.asarray(states["decoder"][-1]))
+        shapes["logits"] = logits.shape
+        rows = zip(example["labels"], np.asarray(jax.nn.softmax(logits)), strict=True)
+        steps = [_step(runtime, label, row, candidates) for label, row in rows if label != IGNORED]
+    names = (list(map(runtime.tokenizer.name, example[name])) for name in lengths)
+    tokens: dict[str, list[str]] = dict(zip(config.sides, names, strict=True))
+    return Trace(
+        tokens=tokens,
+        hidden_states=states,
+        attention=attention,
+        shapes=shapes,
+        steps=steps,
+        output=output,
+    )
+
+
+def _record(params: Params, config: Config, batch: Batch) -> tuple[Arrays, Arrays]:
+    """Hidden states by side, and attention weights by kind."""
+    recorder, split = _Recorder(), config.encoder_layers
+    last = final_states(params, config, batch.source, batch.target, backend=recorder)[0]
+    states = {}
+    if config.has_encoder:
+        encoded = final_states(params, config, batch.source, None)[0] if batch.target else last
+        states["encoder"] = np.stack([*recorder.layer_inputs[:split], encoded])
+    if config.has_decoder:
+        states["decoder"] = np.stack([*recorder.layer_inputs[split:], last])
+    later = recorder.weights[split:]
+    causal, cross = (later[::2], later[1::2]) if config.has_encoder else (later, [])
+    weights = {"encoder": recorder.weights[:split], "causal": causal, "cross": cross}
+    return states, {kind: np.stack(layers) for kind, layers in weights.items() if layers}
+
+
+def _shapes(states: Arrays, attention: Arrays) -> dict[str, tuple[int, ...]]:
+    shapes: dict[str, tuple[int, ...]] = {}
+    for side, layers in states.items():
+        shapes |= {f"{side} ids": layers.shape[1:2], f"{side} embeddings": layers[0].shape}
+        kinds = [kind for kind in attention if (kind == "encoder") == (side == "encoder")]
+        shapes |= {f"{kind} attention": attention[kind].shape for kind in kinds}
+        shapes[f"{side} output"] = layers[-1].shape
+    return shapes
+
+
+def _step(runtime: Runtime, chosen: int, probabilities: np.ndarray, count: int) -> Step:
+    name, best = runtime.tokenizer.name, np.argsort(-probabilities)[:count].tolist()
+    return Step(
+        name(chosen),
+        float(probabilities[chosen]),
+        [(name(id), float(probabilities[id])) for id in best],
+    )
+
+
+def _example(
+    runtime: Runtime, text: str, target: str | None, options: dict[str, Any]
+) -> tuple[Example, str]:
+    """What the model reads, with the labels that it is to predict; and those as text."""
+    config, name = runtime.config, "The text"
+    if config.head != "language":
+        if target is not None or options:
+            raise JaxbartError(
+                "This model does not generate; leave out the target and any options."
+            )
+        tokens = fitted(runtime, name, "error", words_of(runtime.tokenizer, text, name))
+        return runtime.settings.example_of(tokens), ""
+    if target is not None:
+        if unused := options.keys() - {"task"}:
+            raise JaxbartError(f"With a target nothing is generated; leave out {min(unused)}.")
+        return Scorer(runtime, **options).prepare((text, target), name)[0], target
+
+    generation = Generation(runtime, **options)
+    [ids] = generation.prepare(text, name)
+    [result] = generation.run([[ids]])
+    prompt = list(generation.options.prompt) if config.has_encoder else ids
+    labels = [IGNORED] * (len(prompt) - 1) + result.tokens
+    source: Example = {"source": ids} if config.has_encoder else {}
+    return source | {"target": prompt + result.tokens[:-1], "labels": labels}, result.text

@@ -1,0 +1,75 @@
+import json
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from jaxbart import backends
+from jaxbart import functional as F
+from jaxbart.backends import fastest_backend
+from jaxbart.backends.cpu import NativeBackend, XlaCpuBackend
+from jaxbart.backends.gpu import FusedAttentionBackend, has_cudnn_attention
+from jaxbart.functional.backend import PLAIN
+from jaxbart.host import cpu_features
+from jaxbart.tasks import runtime
+from tests.support import TINY, all_tokens, python, reference
+
+GENERATION = reference("generation.json")
+BEAM_CASE = next(case for case in GENERATION["cases"] if case["options"] == {"num_beams": 3})
+
+
+@pytest.mark.parametrize("choice", ["plain", "xla", "many rows by xla"])
+def test_every_choice_of_ops_gives_the_tokens_of_transformers(tiny, monkeypatch, choice):
+    backend = {"plain": PLAIN, "xla": XlaCpuBackend()}.get(choice)
+    if backend is None:
+        backend = fastest_backend(jax.default_backend(), tiny.config, "float32")
+        backend = (
+            replace(backend, only_few_rows=True) if isinstance(backend, NativeBackend) else backend
+        )
+    monkeypatch.setattr(runtime, "fastest_backend", lambda *_: backend)
+    # The long text makes the room for sources grow and then shrink again.
+    long = "Tide " * 30
+    results = tiny.generate([long, *GENERATION["texts"], long], num_beams=3, batch_size=2)
+    assert [all_tokens(result) for result in results[1:-1]] == BEAM_CASE["tokens"]
+    assert results[0].tokens == results[-1].tokens
+
+
+@pytest.mark.parametrize(
+    ("feature", "precision"), [("avx512_vnni", "int8"), ("avx512_bf16", "bfloat16")]
+)
+def test_xla_keeps_only_the_large_products_it_has_instructions_for(
+    tiny, monkeypatch, feature, precision
+):
+    monkeypatch.setattr(backends, "_kernel_lanes", lambda: 16)
+    monkeypatch.setattr(backends, "cpu_features", lambda: {feature})
+    for other in ("float32", "bfloat16", "int8"):
+        assert fastest_backend("cpu", tiny.config, other).only_few_rows == (other == precision)
+
+
+@pytest.mark.parametrize(("compiler", "warns"), [("no-such-compiler", False), ("false", True)])
+def test_without_a_working_compiler_it_still_runs(tmp_path, compiler, warns):
+    run = python(
+        *("-m", "jaxbart", "generate", "-", "--model", TINY, "--num-beams=3", "--format=jsonl"),
+        input=GENERATION["texts"][0],
+        env={"CXX": compiler, "JAXBART_CACHE": str(tmp_path), "JAX_PLATFORMS": "cpu"},
+    )
+    assert [json.loads(run.stdout)["tokens"]] == BEAM_CASE["tokens"][0]
+    assert ("without the faster CPU kernels" in run.stderr) == (warns and "avx2" in cpu_features())
+
+
+def test_fused_attention_encodes_a_padded_source_like_plain_attention(tiny):
+    ids = np.random.default_rng(0).integers(3, 300, (2, 32))
+    mask = F.padding_mask(np.array([32, 20]), 32)
+    fused, plain = (
+        F.encode(tiny.params, tiny.config, ids, mask, backend=backend)
+        for backend in (FusedAttentionBackend("xla"), PLAIN)
+    )
+    assert_allclose(fused, plain, atol=0.1)
+    assert not np.array_equal(fused, plain)
+
+
+def test_cudnn_is_not_chosen_where_it_cannot_run():
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert not has_cudnn_attention.__wrapped__(64)
