@@ -34,9 +34,10 @@ def read_checkpoint(
     revision: str | None = None,
     precision: Precision = "float32",
     *,
+    subfolder: str | None = None,
     compact: bool = False,
 ) -> Checkpoint:
-    folder = locate(model, revision)
+    folder = locate(model, revision, subfolder=subfolder)
     settings, tokenizer = read_settings(folder), read_tokenizer(folder)
     params = load_params(folder, settings.family, settings.config, precision, compact=compact)
     return Checkpoint(params, settings, tokenizer)

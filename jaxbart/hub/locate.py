@@ -29,34 +29,45 @@ class _LateProgress(tqdm):
         super().__init__(*arguments, **settings | {"delay": 2})
 
 
-def locate(model: str | os.PathLike[str], revision: str | None, *, weights: bool = True) -> Path:
+def locate(
+    model: str | os.PathLike[str],
+    revision: str | None,
+    *,
+    subfolder: str | None = None,
+    weights: bool = True,
+) -> Path:
     """The folder itself, or the Hub's cached copy, downloaded if need be."""
     path, name = Path(model).expanduser(), os.fspath(model)
+    inside = Path(subfolder or "")
     if name and path.is_dir():
         if revision is not None:
             raise JaxbartError(f"{name} is a folder, which has no revisions; leave out revision.")
-        return path
+        return path / inside
     if path.is_file():
         raise JaxbartError(f"{name} is a file; give the folder that holds config.json.")
     if not isinstance(model, str) or name.startswith((".", "/", "~")):
         raise JaxbartError(f"There is no model folder {name}; check the path.")
     try:
         if not weights:
-            return _download(name, revision, ["config.json"])
-        folder = _download(name, revision, _FILES)
-        return folder if has_safetensors(folder) else _download(name, revision, [FLAX_FILE])
+            return _download(name, revision, inside, ["config.json"])
+        folder = _download(name, revision, inside, _FILES)
+        return folder if has_safetensors(folder) else _download(name, revision, inside, [FLAX_FILE])
     except hub_errors.IncompleteSnapshotError as error:
         # Other libraries cache fewer files. Loading says so if one that matters is missing.
-        return Path(error.snapshot_path)
+        return Path(error.snapshot_path) / inside
     except Exception as error:  # Its HTTP client's own errors come through as well.
         raise JaxbartError(_explain(error, name, revision)) from None
 
 
-def _download(name: str, revision: str | None, files: list[str]) -> Path:
-    return Path(
-        huggingface_hub.snapshot_download(
-            name, revision=revision, allow_patterns=files, tqdm_class=_LateProgress
+def _download(name: str, revision: str | None, inside: Path, files: list[str]) -> Path:
+    files = [(inside / file).as_posix() for file in files]
+    return (
+        Path(
+            huggingface_hub.snapshot_download(
+                name, revision=revision, allow_patterns=files, tqdm_class=_LateProgress
+            )
         )
+        / inside
     )
 
 

@@ -2,16 +2,18 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 from jaxbart.config import Config
 from jaxbart.decoding.defaults import SUPPORTED, UNSUPPORTED
 from jaxbart.engine.examples import Example
-from jaxbart.errors import JaxbartError, require
+from jaxbart.errors import JaxbartError, require, require_choice
 from jaxbart.hub.families import family_named
 from jaxbart.hub.family import NATIVE, Family
 from jaxbart.storage import VERSION_KEY, check_version, read_json_object, write_json
 from jaxbart.tokenize.tokenizer import Wrapped
+
+ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
 
 FORMAT_VERSION = 1
 _TOKEN_IDS = ("decoder_start_token_id", "eos_token_id", "pad_token_id")
@@ -24,7 +26,9 @@ class Settings:
     options: dict[str, Any] = field(default_factory=dict)
     # Decoding options, and for T5 the `prefix` that it expects before a source.
     options_by_task: dict[str, dict[str, Any]] = field(default_factory=dict)
-    is_multi_label: bool = False  # Whether a classifier's labels are scored each on its own.
+    # What a classifier was trained for. Without it, one label is a yes or no, and more compete.
+    problem_type: ProblemType | None = None
+    is_multi_label: bool = False
 
     @property
     def start_token(self) -> int:
@@ -57,6 +61,8 @@ def read_settings(folder: Path) -> Settings:
         tasks = stored.get("task_specific_params") or {}
         are_objects = isinstance(tasks, dict) and all(isinstance(x, dict) for x in tasks.values())
         require(are_objects, "task_specific_params", tasks, "an object of objects")
+        if (problem_type := stored.get("problem_type")) is not None:
+            require_choice("problem_type", problem_type, get_args(ProblemType))
     except JaxbartError as error:
         raise JaxbartError(f"{path}: {error}") from None
     if generation_path.exists():
@@ -67,8 +73,7 @@ def read_settings(folder: Path) -> Settings:
         task: _options(given) | ({"prefix": given["prefix"]} if given.get("prefix") else {})
         for task, given in tasks.items()
     }
-    is_multi_label = stored.get("problem_type") == "multi_label_classification"
-    return Settings(config, family, options, by_task, is_multi_label)
+    return Settings(config, family, options, by_task, problem_type)
 
 
 def write_settings(folder: Path, settings: Settings) -> None:
@@ -76,8 +81,8 @@ def write_settings(folder: Path, settings: Settings) -> None:
     stored |= {name: settings.options[name] for name in _TOKEN_IDS if name in settings.options}
     if settings.options_by_task:
         stored["task_specific_params"] = settings.options_by_task
-    if settings.is_multi_label:
-        stored["problem_type"] = "multi_label_classification"
+    if settings.problem_type:
+        stored["problem_type"] = settings.problem_type
     write_json(folder / "config.json", stored)
     if settings.config.head == "language":
         write_json(folder / "generation_config.json", dict(sorted(settings.options.items())))

@@ -24,7 +24,8 @@ TEMPLATE = "This example is {}."
 @dataclass(frozen=True, kw_only=True)
 class Classification:
     label: str
-    scores: dict[str, float]  # Each label's probability, best first.
+    scores: dict[str, float]  # Each label's probability, or a regression's value, highest first.
+    logits: dict[str, float]  # The scores before the softmax or sigmoid, in the same order.
 
 
 class Classifier:
@@ -56,7 +57,9 @@ class Classifier:
             self._entails, self._contradicts = _inference_labels(runtime.config.labels)
         elif template != TEMPLATE:
             raise JaxbartError("template is for zero-shot labels; give labels too.")
-        is_multi_label = multi_label or (labels is None and runtime.settings.is_multi_label)
+        trained_for = runtime.settings.problem_type if labels is None else None
+        self._is_regression = trained_for == "regression" and not multi_label
+        is_multi_label = multi_label or trained_for == "multi_label_classification"
         self._each_on_its_own = is_multi_label or len(self._labels) == 1
 
     def prepare(self, input: Any, name: str) -> list[Example]:
@@ -80,12 +83,19 @@ class Classifier:
             if self._hypotheses:
                 against = np.stack(rows)[:, self._contradicts] if self._each_on_its_own else 0
                 logits = np.stack(rows)[:, self._entails] - against
-            total = (
-                np.logaddexp(logits, 0) if self._each_on_its_own else np.logaddexp.reduce(logits)
+            order = np.argsort(-logits, kind="stable")
+            ranked = [self._labels[index] for index in order]
+            yield Classification(
+                label=ranked[0],
+                scores=dict(zip(ranked, self._scores(logits)[order].tolist(), strict=True)),
+                logits=dict(zip(ranked, logits[order].tolist(), strict=True)),
             )
-            scores = zip(self._labels, np.exp(logits - total).tolist(), strict=True)
-            ranked = sorted(scores, key=lambda pair: -pair[1])
-            yield Classification(label=ranked[0][0], scores=dict(ranked))
+
+    def _scores(self, logits: np.ndarray) -> np.ndarray:
+        if self._is_regression:
+            return logits
+        total = np.logaddexp(logits, 0) if self._each_on_its_own else np.logaddexp.reduce(logits)
+        return np.exp(logits - total)
 
 
 def _inference_labels(labels: Sequence[str]) -> tuple[int, int]:
