@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import hashlib
+import logging
 import os
 import shlex
 import shutil
@@ -27,27 +28,32 @@ def supported_lanes() -> list[int]:
     return [lanes for lanes, needs in _FEATURES_BY_LANES.items() if cpu_features() >= set(needs)]
 
 
+def _digest(*contents: bytes) -> str:
+    return hashlib.sha256(b"".join(contents)).hexdigest()[:16]
+
+
 def _library(lanes: int) -> Path | None:
     """The compiled kernels, or None if they are not built and there is no compiler."""
     flags = [*(f"-m{name}" for name in _FEATURES_BY_LANES[lanes]), *_FLAGS]
-    digest = hashlib.sha256(repr(flags).encode())
-    for source in sorted(_SOURCES.iterdir()):
-        digest.update(source.read_bytes())
-    library = compiled_code_folder() / f"kernels-{digest.hexdigest()[:16]}.so"
-    if library.exists():
-        return library
+    sources = [*sorted(_SOURCES.iterdir()), *sorted(Path(jax.ffi.include_dir()).rglob("*.h"))]
+    key = _digest(repr(flags).encode(), *(source.read_bytes() for source in sources))
+    cache = compiled_code_folder()
+    # Loading a truncated library kills the process, so its name ends in its own digest.
+    for library in cache.glob(f"kernels-{key}-*.so"):
+        if library.stem.endswith(_digest(library.read_bytes())):
+            return library
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     if not shutil.which(compiler[0]):
         return None
+    logging.getLogger("jaxbart").info("Building the CPU kernels, once for this machine")
     # Built aside and renamed, so that no other process loads half a file.
-    with tempfile.TemporaryDirectory(dir=library.parent) as folder:
-        built = Path(folder, library.name)
+    with tempfile.TemporaryDirectory(dir=cache) as folder:
+        built = Path(folder, "kernels.so")
         files = [f"-I{jax.ffi.include_dir()}", str(_SOURCES / "handlers.cc"), "-o", str(built)]
         run = subprocess.run([*compiler, *flags, *files], capture_output=True, text=True)
         if run.returncode:
             raise OSError(f"{compiler[0]} failed: {run.stderr.strip()[:200]}")
-        built.replace(library)
-    return library
+        return built.replace(cache / f"kernels-{key}-{_digest(built.read_bytes())}.so")
 
 
 @functools.cache
