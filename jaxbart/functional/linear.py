@@ -1,22 +1,21 @@
 """Linear maps and embeddings, with float32, bfloat16 or int8 weights."""
 
 from functools import partial
-from typing import Any, NamedTuple, NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int, Int8
+from jaxtyping import Array, Float, Int
 
+from jaxbart.functional.int8 import Int8Matrix as Int8Matrix
+from jaxbart.functional.int8 import Quantized as Quantized
+from jaxbart.functional.int8 import RotatedMatrix as RotatedMatrix
+from jaxbart.functional.int8 import dequantize as dequantize
+from jaxbart.functional.int8 import quantize as quantize
+from jaxbart.functional.int8 import quantize_rotated
 
-class Int8Matrix(NamedTuple):
-    """A matrix stored as `values * scale`, with one scale for each row."""
-
-    values: Int8[Array, "*rows width"]
-    scale: Float[Array, "*rows 1"]
-
-
-Weight = Float[Array, "out in"] | Int8Matrix
+Weight = Float[Array, "out in"] | Quantized
 
 
 class LinearParams(TypedDict):
@@ -24,21 +23,25 @@ class LinearParams(TypedDict):
     bias: NotRequired[Float[Array, " out"]]
 
 
-def quantize(matrix: Float[Array, "*rows width"]) -> Int8Matrix:
-    """Round each row to int8 on a scale of its own, so that rows never affect one another."""
-    scale = abs(matrix).max(-1, keepdims=True).clip(min=1e-30) / 127
-    return Int8Matrix((matrix / scale).round().astype("int8"), scale)
-
-
 def linear(params: LinearParams, x: Float[Array, "*rows in"]) -> Float[Array, "*rows out"]:
-    """x Wᵀ + b. The product runs in the weight's precision; the sum and result are float32."""
+    """x Wᵀ + b. The product runs in the weight's precision; the sum and result are float32.
+
+    Args:
+        params: `weight` is `[out, in]`, as floats or in int8; `bias` is optional.
+        x: For an int8 weight, each row is rounded to int8 too, and rotated if the weight is.
+    """
     weight = params["weight"]
-    if isinstance(weight, Int8Matrix):
-        rows = quantize(x)
-        product = contract("...i,oi->...o", rows.values, weight.values)
-        return product * (rows.scale * weight.scale[:, 0]) + params.get("bias", 0)
+    if isinstance(weight, Quantized):
+        rows, row_scale = quantize_rotated(x) if isinstance(weight, RotatedMatrix) else quantize(x)
+        product = contract("...i,oi->...o", rows, weight[0])
+        return product * (row_scale * weight.scale[:, 0]) + params.get("bias", 0)
     weight = widen(weight)
     return contract("...i,oi->...o", x.astype(weight.dtype), weight) + params.get("bias", 0)
+
+
+def stored_type(weight: Weight) -> str:
+    """The name of the type of a weight's elements, such as "int8" or "float16"."""
+    return "int8" if isinstance(weight, Quantized) else weight.dtype.name
 
 
 def widen(weight: Array) -> Array:
@@ -73,6 +76,6 @@ def embed(table: Weight, ids: Int[Array, "*rows"]) -> Float[Array, "*rows width"
     def rows_of(array: Array) -> Array:
         return jnp.asarray(array).at[ids].get(mode="fill", wrap_negative_indices=False)
 
-    if isinstance(table, Int8Matrix):
-        return rows_of(table.values) * rows_of(table.scale)
+    if isinstance(table, Quantized):
+        return dequantize(jax.tree.map(rows_of, table))
     return rows_of(table).astype(jnp.promote_types(table.dtype, jnp.float32))

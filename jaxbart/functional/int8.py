@@ -1,0 +1,62 @@
+"""Matrices in 8 bits: plain, and rotated so that a few large features do not swamp the rest."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int8
+
+ROTATION_BLOCK = 64
+
+
+class Int8Matrix(NamedTuple):
+    """A matrix stored as `values * scale`, with one scale for each row."""
+
+    values: Int8[Array, "*rows width"]
+    scale: Float[Array, "*rows 1"]
+
+
+class RotatedMatrix(NamedTuple):
+    """A matrix stored as `rotate(rotated * scale)`. A model loaded in int8 has these weights."""
+
+    rotated: Int8[Array, "*rows width"]
+    scale: Float[Array, "*rows 1"]
+
+
+Quantized = Int8Matrix | RotatedMatrix
+
+
+def rotate(x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
+    """Multiply each block of 64 features by a normalised Hadamard matrix.
+
+    That spreads a large feature over its block, so a row needs a smaller scale and loses less to
+    rounding. The matrix is orthogonal and symmetric: rotating both sides of a product leaves it
+    unchanged, and rotating twice gives `x` back. A width that 64 does not divide gets the largest
+    power of two that does.
+    """
+    size = math.gcd(x.shape[-1], ROTATION_BLOCK)
+    index = np.arange(size)
+    hadamard = (-1.0) ** np.bitwise_count(index[:, None] & index) / math.sqrt(size)
+    blocks = x.reshape(-1, size)
+    return jnp.dot(blocks, np.float32(hadamard), precision=lax.Precision.HIGHEST).reshape(x.shape)
+
+
+def quantize(matrix: Float[Array, "*rows width"]) -> Int8Matrix:
+    """Round each row to int8 on a scale of its own, so that rows never affect one another."""
+    scale = abs(matrix).max(-1, keepdims=True).clip(min=1e-30) / 127
+    return Int8Matrix((matrix / scale).round().astype("int8"), scale)
+
+
+def quantize_rotated(matrix: Float[Array, "*rows width"]) -> RotatedMatrix:
+    """Rotate each row, and then round it as `quantize` does."""
+    return RotatedMatrix(*quantize(rotate(matrix)))
+
+
+def dequantize(matrix: Quantized, dtype: DTypeLike = jnp.float32) -> Float[Array, "*rows width"]:
+    """The floats that `matrix` stands for, as `dtype`."""
+    values, scale = matrix
+    scaled = values * scale
+    return (rotate(scaled) if isinstance(matrix, RotatedMatrix) else scaled).astype(dtype)
