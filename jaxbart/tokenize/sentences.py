@@ -1,18 +1,26 @@
 """Split a text at sentence boundaries, and gather sentences into parts that fit a window."""
 
+import bisect
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from jaxbart.tokenize.tokenizer import Tokenizer
 
 _ENDING = re.compile(
-    r"""[.!?…]["'\u201d\u2019)\]]*(?=\s)|[\u3002\uff01\uff1f][\u300d\u201d]?|\S(?=[ \t]*\n\s*\n)"""
+    # Stops that a space follows: the Latin ones, then Arabic, Urdu, Devanagari and Ethiopic.
+    r"""[.!?…\u061f\u06d4\u0964\u1362]["'\u201d\u2019)\]]*(?=\s)"""
+    r"|[\u3002\uff01\uff1f][\u300d\u201d]?"  # Chinese and Japanese stops, which need no space.
+    r"|\S(?=[ \t]*\n\s*\n)"  # The end of a paragraph.
 )
 _ABBREVIATION = re.compile(r"\b([^\W\d]|Mrs?|Ms|Dr|Prof|St|Gen|Gov|Sen|Rep|Lt|Jr|vs|No|Fig|al)\.$")
 _WORD = re.compile(r"\s*\S+")
+# Where to cut a text that is too long, best first: after a clause, or else after a word.
+_CUTS = (re.compile(r"[,;:](?=\s)|[\u3001\uff0c\uff1a\uff1b]"), re.compile(r"\S(?=\s)"))
+_MOST_CHARACTERS_PER_TOKEN = 32  # Only bounds the search for a cut.
 
 
 def split_sentences(text: str) -> list[str]:
@@ -26,11 +34,38 @@ def sentence_ids(text: str, tokenizer: "Tokenizer", limit: int) -> Iterator[list
     """Each sentence's ids. One longer than `limit` comes in pieces, cut between words if it can."""
     for sentence in split_sentences(text):
         if len(ids := tokenizer.words(sentence)) > limit:
-            words = map(tokenizer.words, _WORD.findall(sentence.rstrip()))
-            pieces = (list(piece) for word in words for piece in itertools.batched(word, limit))
+            words = _WORD.findall(sentence.rstrip())
+            texts = (x for word in words for x in fitting_pieces(word, tokenizer.words, limit))
+            # Only a single character can still be over the limit.
+            pieces = (list(x) for t in texts for x in itertools.batched(tokenizer.words(t), limit))
             yield from (join(part) for part in gather(pieces, limit))
         elif ids:
             yield ids
+
+
+def fitting_pieces(text: str, encode: Callable[[str], list[int]], limit: int) -> Iterator[str]:
+    """Pieces of at most `limit` tokens that join to give `text`. No character is cut in two."""
+    start = 0
+    while start < len(text):
+        ahead = text[start : start + limit * _MOST_CHARACTERS_PER_TOKEN]
+        is_all = start + len(ahead) == len(text) and len(encode(ahead)) <= limit
+        piece = ahead if is_all else _first_piece(ahead, encode, limit)
+        yield piece
+        start += len(piece)
+
+
+def _first_piece(text: str, encode: Callable[[str], list[int]], limit: int) -> str:
+    sizes = range(1, len(text) + 1)
+    size = max(bisect.bisect(sizes, limit, key=lambda size: len(encode(text[:size]))), 1)
+    for pattern in _CUTS:
+        ends = [match.end() for match in pattern.finditer(text, size // 2, size)]
+        if ends and len(encode(text[: ends[-1]])) <= limit:
+            return text[: ends[-1]]
+    # An accent or a vowel sign stays with its letter.
+    end = size
+    while 0 < end < len(text) and unicodedata.category(text[end]).startswith("M"):
+        end -= 1
+    return text[: end if end and len(encode(text[:end])) <= limit else size]
 
 
 def gather(

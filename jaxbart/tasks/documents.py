@@ -1,0 +1,10 @@
+"""Choose the task that a call to `generate` comes to."""
+
+from typing import Any
+
+from jaxbart.tasks.generation import Generation
+from jaxbart.tasks.runtime import Runtime
+
+
+def generation_task(runtime: Runtime, **settings: Any) -> Generation:
+    return Generation(runtime, **settings)
