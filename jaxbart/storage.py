@@ -4,10 +4,11 @@ import errno
 import json
 import os
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from jaxbart.errors import JaxbartError, is_integer
 
@@ -49,6 +50,30 @@ def only_writer(lock_file: Path, guarded: Path) -> Iterator[None]:
         with suppress(OSError):
             lock_file.unlink()
         lock.release()
+
+
+@contextmanager
+def temporary_file() -> Iterator[IO[bytes]]:
+    """A nameless file, gone when the process ends. Write to it under `writing_temporary_file`."""
+    with writing_temporary_file():
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+    try:
+        yield file
+    finally:
+        with suppress(OSError):  # Closing tries a failed write again.
+            file.close()
+
+
+@contextmanager
+def writing_temporary_file() -> Iterator[None]:
+    """Name the folder when a write fails, since the user never chose it."""
+    try:
+        yield
+    except OSError as error:
+        raise JaxbartError(
+            f"Cannot write a temporary file in {tempfile.tempdir or 'any folder'} "
+            f"({error.strerror}); make room, raise `ulimit -f`, or set TMPDIR to another folder."
+        ) from None
 
 
 def cannot_write(path: Path, error: Exception) -> JaxbartError:

@@ -9,6 +9,8 @@ import typer
 
 from jaxbart.config import Precision
 from jaxbart.errors import JaxbartError
+from jaxbart.files.records import ReadOptions
+from jaxbart.files.rows import InputFormat
 
 _STOPPING_RULES = {"true": True, "false": False, "never": "never"}
 _ID_LISTS = ("eos_token_id", "forced_eos_token_id", "suppress_tokens")
@@ -30,11 +32,13 @@ ModelName = Annotated[str, model_flag("A Hub name or a folder.")]
 Files = Annotated[
     list[str],
     typer.Argument(
-        help="Text, JSONL, JSON, CSV or TSV files, folders of texts, or - for standard input. "
-        "A text file is one input; so is each row of the others."
+        help="Text, JSONL, JSON, CSV, TSV, Parquet or Arrow files, folders, or - for standard "
+        "input. A text file is one input; so is each row of the others."
     ),
 ]
-TextField = Annotated[str, io_flag("The column or key that holds the text.")]
+TextField = Annotated[
+    str | None, io_flag("The text's column or key, such as translation.en; by default text.")
+]
 LONG_HELP = "What to do with input over the model's window."
 CutOrRefuse = Annotated[Literal["error", "truncate"], io_flag(LONG_HELP)]
 AnyLong = Annotated[Literal["error", "truncate", "chunk"], io_flag(LONG_HELP)]
@@ -65,7 +69,25 @@ def with_flags(*groups: Command | Iterable[inspect.Parameter]) -> Callable[[Comm
 
 def loading(
     revision: Annotated[str | None, model_flag("A branch, tag or commit on the Hub.")] = None,
+    subfolder: Annotated[str | None, model_flag("The folder inside it with the model.")] = None,
     precision: Annotated[Precision, model_flag("Narrower is faster and smaller.")] = "float32",
+) -> None: ...
+
+
+def reading(
+    lines: Annotated[bool, io_flag("Each line of a text file is an input.", "--lines")] = False,
+    input_format: Annotated[
+        InputFormat | None, io_flag("For pipes and odd names; by default from the name.")
+    ] = None,
+    encoding: Annotated[str | None, io_flag("Such as cp1251; by default UTF-8 or a guess.")] = None,
+) -> None: ...
+
+
+def tokenizing(
+    special_tokens: Annotated[
+        bool | None,
+        io_flag("Read </s>, <mask> and the like as tokens, and keep them.", "--special-tokens"),
+    ] = None,
 ) -> None: ...
 
 
@@ -115,6 +137,16 @@ def decoding(
     forced_bos_token_id: Annotated[int | None, _tokens("The first generated id.")] = None,
     forced_eos_token_id: Annotated[str | None, _tokens("The id at the maximum length.")] = None,
 ) -> None: ...
+
+
+# Every command that runs a task over files has these. `Job` knows what to do with them.
+JOB_FLAGS = (reading, tokenizing, output, loading, batching)
+
+
+def pop_read_options(flags: dict[str, Any]) -> ReadOptions:
+    """Take the flags of the `reading` group out of `flags`."""
+    names = flags.keys() & inspect.signature(reading).parameters.keys()
+    return ReadOptions(**{name: flags.pop(name) for name in names})
 
 
 def _parsed(flags: dict[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxbart.cli import startup
 from jaxbart.cli.display import one_line, with_progress
+from jaxbart.cli.flags import pop_read_options
 from jaxbart.cli.output import Output, OutputFile
 from jaxbart.errors import JaxbartError
 from jaxbart.files.records import Record, scan_records
@@ -67,6 +68,7 @@ class Job(ExitStack):
     ) -> None:
         super().__init__()
         self._files, self._fields, self._flags = files, fields, dict(flags)
+        self._reading = pop_read_options(self._flags)
         self._given = [] if first_input is None else [first_input]
         self.output: str | None = self._flags.pop("output", None)
         named = "jsonl" if (self.output or "").lower().endswith((".jsonl", ".ndjson")) else "text"
@@ -77,7 +79,12 @@ class Job(ExitStack):
     def __enter__(self) -> "Job":
         with ExitStack() as stack:
             self._rows = _Spool(
-                (x for path in self._files for x in scan_records(path, *self._fields)), stack
+                (
+                    x
+                    for path in self._files
+                    for x in scan_records(path, *self._fields, options=self._reading)
+                ),
+                stack,
             )
             self._rows.require_a_good_row()
             self._output = Output()

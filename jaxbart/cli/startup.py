@@ -8,7 +8,7 @@ from jaxbart.host import compiled_code_folder
 if TYPE_CHECKING:
     from jaxbart.tasks.runtime import Runtime
 
-LOADING_FLAGS = ("model", "precision", "revision")
+LOADING_FLAGS = ("model", "precision", "revision", "subfolder", "special_tokens")
 
 
 def keep_compiled_programs() -> None:
@@ -27,7 +27,9 @@ def load_runtime(flags: dict[str, Any]) -> "Runtime":
     from jaxbart.tasks.runtime import Runtime
 
     keep_compiled_programs()
-    return Runtime.load(flags["model"], flags["precision"], flags.get("revision"))
+    inside = {"subfolder": flags["subfolder"]} if "subfolder" in flags else {}
+    runtime: Any = Runtime.load(flags["model"], flags["precision"], flags.get("revision"), **inside)
+    return runtime.with_special_tokens() if flags.get("special_tokens") else runtime
 
 
 def task_settings(flags: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from jaxbart.cli import flags as groups
 from jaxbart.cli.display import print_stream
 from jaxbart.cli.flags import (
+    JOB_FLAGS,
     AnyLong,
     CutOrRefuse,
     Files,
@@ -21,37 +22,38 @@ from jaxbart.cli.flags import (
 )
 from jaxbart.cli.job import Job, Shown
 from jaxbart.errors import JaxbartError
-from jaxbart.files.rows import Field
+from jaxbart.files.rows import Field, field_or_default
 
 if TYPE_CHECKING:
     from jaxbart.tasks.results import Result
 
-_COMMON = (groups.output, groups.loading, groups.batching)
 _BART_CNN = "facebook/bart-large-cnn"
 
 
 def _generating(
-    field: TextField = "text",
+    field: TextField = None,
     log_probs: Annotated[bool, io_flag("Add each token's log-probability to JSONL.")] = False,
     stream: Annotated[bool, io_flag("Print text as it is generated; one beam.")] = False,
     model: ModelName = _BART_CNN,
 ) -> None: ...
 
 
-@with_flags(_generating, *_COMMON, groups.decoding)
+@with_flags(_generating, *JOB_FLAGS, groups.decoding)
 def summarize(files: Files, long: AnyLong = "chunk", **flags: Any) -> None:
     """Summarise texts of any length, with the checkpoint's settings for summaries."""
     _generate(files, long=long, task="summarization", **flags)
 
 
-@with_flags(_generating, *_COMMON, groups.decoding)
+@with_flags(_generating, *JOB_FLAGS, groups.decoding)
 def generate(files: Files, long: AnyLong = "error", task: TaskName = None, **flags: Any) -> None:
     """Translate, rewrite or continue texts, with the model's general decoding settings."""
     _generate(files, long=long, task=task, **flags)
 
 
-def _generate(files: list[str], field: str, log_probs: bool, stream: bool, **flags: Any) -> None:
-    job = Job("generate", files, [Field(field)], flags, log_probs=log_probs)
+def _generate(
+    files: list[str], field: str | None = None, *, log_probs: bool, stream: bool, **flags: Any
+) -> None:
+    job = Job("generate", files, [field_or_default(field, "text")], flags, log_probs=log_probs)
     if stream and (job.as_jsonl or job.output):
         raise JaxbartError("--stream prints plain text; leave out --format jsonl and --output.")
     if log_probs and not job.as_jsonl:
@@ -87,10 +89,10 @@ def _generated(result: "Result", log_probs: bool) -> dict[str, Any]:
     return fields
 
 
-@with_flags(*_COMMON)
+@with_flags(*JOB_FLAGS)
 def fill_mask(
     files: Files,
-    field: TextField = "text",
+    field: TextField = None,
     top_k: Annotated[int, task_flag("How many candidates for each mask.")] = 5,
     model: ModelName = "facebook/bart-base",
     **flags: Any,
@@ -104,7 +106,12 @@ def fill_mask(
         fields = {"text": filling.text, "candidates": masks[0]} | several
         return Shown(["\t".join([filling.text, *ranked])], fields)
 
-    job = Job("fill-mask", files, [Field(field)], flags | {"model": model, "top_k": top_k})
+    job = Job(
+        "fill-mask",
+        files,
+        [field_or_default(field, "text")],
+        flags | {"model": model, "top_k": top_k},
+    )
     with job:
         from jaxbart.tasks.fill_mask import MaskFiller
 
@@ -119,16 +126,19 @@ def _zero_shot(
 ) -> None: ...
 
 
-@with_flags(_zero_shot, *_COMMON)
+@with_flags(_zero_shot, *JOB_FLAGS)
 def classify(
     files: Files,
-    field: TextField = "text",
+    field: TextField = None,
     pair_field: Annotated[str | None, io_flag("The second text of a pair.")] = None,
     labels: Annotated[str | None, task_flag("Choose among these, as a,b,c: zero-shot.")] = None,
     **flags: Any,
 ) -> None:
     """Label texts or pairs, with the model's own labels or with yours."""
-    fields = [Field(field), *([Field(pair_field, "--pair-field")] if pair_field else [])]
+    fields = [
+        field_or_default(field, "text"),
+        *([Field(pair_field, "--pair-field")] if pair_field else []),
+    ]
     if labels is not None:
         if pair_field:
             raise JaxbartError("--labels takes single texts; leave out --pair-field.")
@@ -153,7 +163,7 @@ def _windows(
 ) -> None: ...
 
 
-@with_flags(_windows, *_COMMON)
+@with_flags(_windows, *JOB_FLAGS)
 def answer(
     files: Files,
     question: Annotated[str | None, task_flag("Ask this of every text.")] = None,
@@ -180,22 +190,22 @@ def _pooling(
 ) -> None: ...
 
 
-@with_flags(_pooling, *_COMMON)
-def embed(files: Files, field: TextField = "text", **flags: Any) -> None:
+@with_flags(_pooling, *JOB_FLAGS)
+def embed(files: Files, field: TextField = None, **flags: Any) -> None:
     """Give a vector for each text."""
 
     def show(vector: Any) -> Shown:
         numbers = list(map(str, vector))  # As short as float32 allows.
         return Shown([" ".join(numbers)], {"embedding": list(map(float, numbers))})
 
-    job = Job("embed", files, [Field(field)], flags)
+    job = Job("embed", files, [field_or_default(field, "text")], flags)
     with job:
         from jaxbart.tasks.embed import Embedder
 
         job.run(Embedder, show)
 
 
-@with_flags(*_COMMON)
+@with_flags(*JOB_FLAGS)
 def score(
     files: Files,
     field: Annotated[

@@ -1,19 +1,53 @@
-"""Read inputs from text, JSONL, JSON, CSV and TSV files, one at a time."""
+"""Read inputs from text, JSONL, JSON, CSV, TSV, Parquet and Arrow files, one at a time."""
 
+import hashlib
 import json
+import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, get_args
 
-from jaxbart.errors import JaxbartError
-from jaxbart.files.rows import LARGEST_ROW, Field, Row
+from jaxbart.errors import JaxbartError, require_choice
+from jaxbart.files.columnar import columnar_format, columnar_rows
+from jaxbart.files.formats import files_in, format_by_content, format_by_name
+from jaxbart.files.json_rows import json_rows
+from jaxbart.files.rows import Field, InputFormat, Row, field_names, find_key, look_up
 from jaxbart.files.tables import table_rows
-from jaxbart.files.text import display_name, open_text
+from jaxbart.files.text import (
+    STANDARD_INPUT,
+    as_text,
+    display_name,
+    first_bytes,
+    numbered_lines,
+    open_bytes,
+    whole_text,
+)
 
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
-_TEXT_SUFFIXES = (".txt", ".md")
+texts_in = files_in
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    """What the user says of the files. Whatever is None is found out from each file.
+
+    Attributes:
+        input_format: how to read them, whatever their names.
+        encoding: a name that Python knows, such as "cp1251".
+        lines: they are plain text, and each line that is not blank is an input of its own.
+    """
+
+    input_format: InputFormat | None = None
+    encoding: str | None = None
+    lines: bool = False
+
+    def __post_init__(self) -> None:
+        if self.input_format is not None:
+            require_choice("input_format", self.input_format, get_args(InputFormat))
+        if self.lines and self.input_format not in (None, "text"):
+            raise JaxbartError("--lines reads plain text; leave out --input-format.")
 
 
 class Record(NamedTuple):
@@ -29,148 +63,147 @@ class Record(NamedTuple):
 
 
 class _Line(str):
-    """A line of a text file."""
+    """A line of a longer text."""
 
 
-def read_records(path: str, *fields: Field, by_line: bool = False) -> Iterator[Record]:
+def read_records(
+    path: str, *fields: Field, options: ReadOptions | None = None, by_line: bool = False
+) -> Iterator[Record]:
     """`scan_records`, raising at the first bad row."""
-    for record in scan_records(path, *fields, by_line=by_line):
+    for record in scan_records(path, *fields, options=options, by_line=by_line):
         if record.fault:
             raise JaxbartError(record.fault)
         yield record
 
 
-def scan_records(path: str, *fields: Field, by_line: bool = False) -> Iterator[Record]:
-    """Each row of a table or of JSON. A text file is one row, or with `by_line` many.
+def scan_records(
+    path: str, *fields: Field, options: ReadOptions | None = None, by_line: bool = False
+) -> Iterator[Record]:
+    """Each row of a file. A bad row comes with its `fault`, unless it hides the rows after it.
 
-    A bad row comes with its `fault`. Only a fault that hides the rows after it is raised.
+    Args:
+        path: a file, a folder, or `-` for standard input.
+        fields: what to take from each row; by default its `text`.
+        options: the user's word on the format and the encoding.
+        by_line: give a text file, which is one input, a line at a time and marked `is_line`.
     """
-    fields = fields or (Field("text"),)
-    if Path(path).is_dir():
-        for text_file in texts_in(Path(path)):
-            records = scan_records(str(text_file), *fields, by_line=by_line)
-            yield from (record._replace(id=text_file.name) for record in records)
-        return
-    name, count = display_name(path), 0
-    with open_text(path) as file:
-        for place, row in _rows(file, name, fields, by_line):
-            count += 1
-            yield _record(place, row, fields)
-    if count == 0:
-        raise JaxbartError(f"{name} has no rows; give it some text.")
+    fields, options = fields or (Field("text"),), options or ReadOptions()
+    is_folder = path != STANDARD_INPUT and Path(path).is_dir()
+    for file in map(str, files_in(Path(path))) if is_folder else [path]:
+        name, count = display_name(file), 0
+        for place, row in _rows(file, fields, options, by_line, display_name(path)):
+            record, count = _record(place, row, fields), count + 1
+            is_named_text = is_folder and isinstance(row, str) and format_by_name(file) == "text"
+            yield record._replace(id=Path(file).name) if is_named_text else record
+        if count == 0:
+            raise JaxbartError(f"{name} has no rows; give it some text.")
+
+
+def content_digest(paths: Iterable[str], options: ReadOptions | None = None) -> str:
+    """A SHA-256 of the files' text, which moving them or saving them in another way keeps."""
+    digest, encoding = hashlib.sha256(), (options or ReadOptions()).encoding
+    for path in map(Path, paths):
+        for file in map(str, files_in(path) if path.is_dir() else [path]):
+            with open_bytes(file) as raw:
+                if columnar_format(first_bytes(raw)):
+                    while chunk := raw.read(1 << 20):
+                        digest.update(chunk)
+                    continue
+                with as_text(raw, file, encoding) as decoded:
+                    while text := decoded.read(1 << 20):
+                        digest.update(text.encode())
+    return digest.hexdigest()
 
 
 def label_name(value: Any) -> str:
     """A label reads the same from a table's text as from JSON, and 1.0 is 1."""
-    if isinstance(value, list | dict):
-        raise JaxbartError(f"expected one text or number, not {json.dumps(value)[:40]}.")
+    if not isinstance(value, str | int | float | None):
+        raise JaxbartError(f"expected one text or number, not {_shown(value)}.")
     return re.sub(
         r"^(-?\d+)\.0$", r"\1", value.strip() if isinstance(value, str) else json.dumps(value)
     )
 
 
-def _suffix(name: str) -> str:
-    return Path(name.lower().removesuffix(".gz")).suffix
+def _rows(
+    path: str, fields: Sequence[Field], options: ReadOptions, by_line: bool, source: str
+) -> Iterator[Row]:
+    name = display_name(path)
+    format = "text" if options.lines else options.input_format
+    with open_bytes(path) as raw:
+        format = format or columnar_format(first_bytes(raw)) or format_by_name(name)
+        if format in ("parquet", "arrow"):
+            yield from columnar_rows(raw, name, fields, format)
+            return
+        with as_text(raw, name, options.encoding) as file:
+            if format in (None, "text") and not (options.lines or options.input_format):
+                format = format_by_content(file, name, fields)
+            if format in ("csv", "tsv"):
+                yield from table_rows(file, name, fields, "," if format == "csv" else "\t")
+            elif format in ("json", "jsonl"):
+                yield from json_rows(file, name, fields[0])
+            else:
+                _check_plain_text_will_do(source, fields)
+                yield from _text_rows(file, name, options.lines, by_line)
 
 
-def texts_in(folder: Path) -> list[Path]:
-    paths = [
-        path
-        for path in sorted(folder.glob("[!.]*"))
-        if path.is_file() and _suffix(path.name) in _TEXT_SUFFIXES
-    ]
-    if not paths:
-        raise JaxbartError(f"The folder {folder} has no .txt or .md files; name the files to read.")
-    return paths
-
-
-def _rows(file: IO[str], name: str, fields: Sequence[Field], by_line: bool) -> Iterable[Row]:
-    suffix = _suffix(name)
-    if suffix in _TABLE_SUFFIXES:
-        return table_rows(file, name, fields[0], "," if suffix == ".csv" else "\t")
-    first_line = next((line for _, line in _lines(file, name)), "").strip()
-    file.seek(0)
-    unnamed_json = suffix not in _TEXT_SUFFIXES and first_line.startswith('{"')
-    if suffix in _JSON_SUFFIXES or unnamed_json:
-        # An array, or one object spread over lines, is a single document.
-        whole = first_line.startswith("[") or first_line == "{"
-        return _json_document(file, name) if whole else _json_lines(file, name)
+def _check_plain_text_will_do(name: str, fields: Sequence[Field]) -> None:
     if len(fields) > 1:
         wanted = " and ".join(repr(field.name) for field in fields)
         raise JaxbartError(
             f"{name} is plain text; give JSONL, CSV or TSV with the fields {wanted}."
         )
-    if by_line:
-        return ((f"{name}, line {number}", _Line(line)) for number, line in _lines(file, name))
-    return [(name, _within_limit(file.read(LARGEST_ROW + 1), name).strip())]
+    if fields[0].is_given:
+        warnings.warn(
+            f"{name} is read as plain text, so {fields[0].flag} {fields[0].name} does not apply to "
+            "it; if it has fields, give --input-format.",
+            stacklevel=1,
+        )
 
 
-def _within_limit(text: str, place: str) -> str:
-    if len(text) > LARGEST_ROW:
-        raise JaxbartError(f"{place} has over {LARGEST_ROW:,} characters; split it up.")
-    return text
-
-
-def _lines(file: IO[str], name: str) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank, with their numbers."""
-    for number, line in enumerate(iter(lambda: file.readline(LARGEST_ROW + 1), ""), 1):
-        # Files joined with `cat` carry byte-order marks in the middle.
-        if line := _within_limit(line, f"{name}, line {number}").removeprefix("\ufeff").strip():
-            yield number, line
-
-
-def _parse_json(text: str, name: str, first_line: int) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        line = first_line + getattr(error, "lineno", 1) - 1
-        cause = getattr(error, "msg", error)
-        return JaxbartError(f"{name}, line {line} is not valid JSON ({cause}); fix it.")
-
-
-def _json_lines(file: IO[str], name: str) -> Iterator[Row]:
-    for number, line in _lines(file, name):
-        yield f"{name}, line {number}", _parse_json(line, name, number)
-
-
-def _json_document(file: IO[str], name: str) -> Iterator[Row]:
-    document = _parse_json(file.read(), name, 1)
-    for number, row in enumerate(document if isinstance(document, list) else [document], 1):
-        yield f"{name}, item {number}", row
-
-
-def _find_key(row: Mapping[str, Any], name: str) -> str | None:
-    if name in row:
-        return name
-    return next((key for key in row if key.strip().casefold() == name.casefold()), None)
+def _text_rows(file: IO[str], name: str, lines: bool, by_line: bool) -> Iterator[Row]:
+    if lines or by_line:
+        for number, line in numbered_lines(file, name):
+            yield f"{name}, line {number}", line if lines else _Line(line)
+    else:
+        yield name, whole_text(file, name)
 
 
 def _record(place: str, row: Any, fields: Sequence[Field]) -> Record:
-    named = {fields[0].name: str(row)} if isinstance(row, str) else row
     if isinstance(row, JaxbartError):
         return Record((), place, fault=str(row))
+    named = {fields[0].name: str(row)} if isinstance(row, str) else row
     if not isinstance(named, dict):
         example = json.dumps({field.name: "..." for field in fields})
         return Record((), place, fault=f"{place} must be an object such as {example}.")
-    id_key = _find_key(named, "id")
-    record = Record(
-        (), place, None if id_key is None else named[id_key], None, isinstance(row, _Line)
-    )
+    id_key = find_key(named, "id")
+    record = Record((), place, id_key and named[id_key], is_line=isinstance(row, _Line))
     try:
         return record._replace(values=[_value(place, named, field) for field in fields])
     except JaxbartError as error:
         return record._replace(fault=str(error))
 
 
-def _value(place: str, row: Mapping[str, Any], field: Field) -> Any:
-    if (key := _find_key(row, field.name)) is None:
+def _value(place: str, row: dict[str, Any], field: Field) -> Any:
+    try:
+        value = look_up(row, field.name)
+    except KeyError:
         raise JaxbartError(
-            f"{place} has no field {field.name!r}; choose one of {list(row)} with {field.flag}."
-        )
-    value = row[key]
+            f"{place} has no field {field.name!r}; "
+            f"choose one of {field_names(row)!s:.300} with {field.flag}."
+        ) from None
     if value is None or (isinstance(value, str) and not value.strip()):
         where = f" in {field.name!r}" if len(row) > 1 else ""
         raise JaxbartError(f"{place} is empty{where}; give it some text, or remove it.")
+    # This is how pandas and R write a value that is missing.
+    is_missing = value == "NaN" and not field.is_text
+    if is_missing or (isinstance(value, float) and not math.isfinite(value)):
+        raise JaxbartError(f"{place}: {field.name!r} is {value}; fill it in, or remove the row.")
     if field.is_text and not isinstance(value, str):
-        raise JaxbartError(f"{place}: {field.name!r} must be text, not {json.dumps(value)[:40]}.")
+        inner = field_names({field.name: value}) if isinstance(value, dict) else []
+        remedy = f"; choose a part, as in {field.flag} {inner[0]}" if inner else ""
+        raise JaxbartError(f"{place}: {field.name!r} must be text, not {_shown(value)}{remedy}.")
     return value
+
+
+def _shown(value: Any) -> str:
+    return json.dumps(value, default=repr, ensure_ascii=False)[:40]

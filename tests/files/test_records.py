@@ -83,7 +83,7 @@ def test_in_plain_tsv_a_quote_is_a_character(tmp_path):
         ("a.csv", "id,text\n1,a\n2,one, two", "line 3 has more cells"),
         ("a.csv", 'id,text\n1,"open\n2,b', "line 2 has a misplaced quote"),
         ("a.txt", b"%PDF-1.7", "not plain text"),
-        ("a.txt", "é".encode() + b" caf\xe9 ", "mixes UTF-8"),
+        ("a.txt", "é\n".encode() + b"caf\xe9", "line 2 is not UTF-8.*--encoding"),
         ("a.txt.gz", gzip.compress(b"words" * 50, mtime=0)[:-9], "Cannot read"),
     ],
 )

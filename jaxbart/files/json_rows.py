@@ -1,0 +1,73 @@
+"""Rows of JSONL files and of JSON documents, SQuAD's among them."""
+
+import json
+from collections.abc import Iterator
+from typing import IO, Any
+
+from jaxbart.errors import JaxbartError, is_list_of
+from jaxbart.files.rows import Field, Row, find_key
+from jaxbart.files.text import first_line, numbered_lines
+
+
+def json_rows(file: IO[str], name: str, field: Field) -> Iterator[Row]:
+    """A row for each line, or for each item if the file is one document."""
+    for place, value in _values(file, name):
+        if _is_wrapper(value, field):
+            items = (row for item in value["data"] for row in _squad_questions(item))
+            yield from ((f"{name}, item {number}", row) for number, row in enumerate(items, 1))
+        else:
+            yield place, value
+
+
+def is_json(text: str) -> bool:
+    return isinstance(_parse(text, "", 1), dict | list)
+
+
+def _values(file: IO[str], name: str) -> Iterator[Row]:
+    start = first_line(file, name)
+    is_document = start.startswith("[") or start == "{"
+    if is_document or start.endswith((",", "[", "{")):
+        document = _parse(file.read().removeprefix("\ufeff"), name, 1)
+        if is_document or not isinstance(document, JaxbartError):
+            for number, row in enumerate(document if isinstance(document, list) else [document], 1):
+                yield f"{name}, item {number}", row
+            return
+        file.seek(0)  # It is JSONL after all, with its first line cut short.
+    for number, line in numbered_lines(file, name):
+        yield f"{name}, line {number}", _parse(line, name, number)
+
+
+def _parse(text: str, name: str, line: int) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        line += getattr(error, "lineno", 1) - 1
+        cause = getattr(error, "msg", error)
+        return JaxbartError(f"{name}, line {line} is not valid JSON ({cause}); fix it.")
+
+
+def _is_wrapper(value: Any, field: Field) -> bool:
+    """Whether this is no row itself, but holds the rows under `data`."""
+    return (
+        isinstance(value, dict)
+        and find_key(value, field.name) is None
+        and find_key(value, field.name.partition(".")[0]) is None
+        and bool(value.get("data"))
+        and _are_objects(value["data"])
+    )
+
+
+def _squad_questions(article: dict[str, Any]) -> list[dict[str, Any]]:
+    """A row for each question of an article in SQuAD's layout. Anything else is one row."""
+    paragraphs: Any = article.get("paragraphs")
+    if not (_are_objects(paragraphs) and all("qas" in x for x in paragraphs)):
+        return [article]
+    return [
+        {"title": article.get("title"), "context": paragraph.get("context")} | question
+        for paragraph in paragraphs
+        for question in (paragraph["qas"] if _are_objects(paragraph["qas"]) else [{}])
+    ]
+
+
+def _are_objects(values: Any) -> bool:
+    return is_list_of(values, lambda x: isinstance(x, dict))
