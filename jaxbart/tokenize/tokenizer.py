@@ -1,127 +1,255 @@
-"""Text to ids and back, through `tokenizers`. Special tokens in users' text stay text."""
+"""Text to token ids and back."""
 
-import json
+import copy
+import itertools
+import re
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import tokenizers
+from typing import Any
 
 from jaxbart.errors import JaxbartError
+from jaxbart.tokenize.added_tokens import AddedToken, as_json, with_tokens_listed
+from jaxbart.tokenize.languages import Languages
+from jaxbart.tokenize.splitters import Splitter
+from jaxbart.tokenize.templates import Template, Wrapped, fill_template
+
+__all__ = ["MASKS", "Definition", "Tokenizer", "Wrapped"]
 
 MASKS = ("<mask>", "[MASK]")
+_FRAMING_ROLES = ("bos_token", "eos_token", "pad_token", "cls_token", "sep_token")
+# What `clean_up_tokenization_spaces` joins to the text before it, in this order.
+_JOINED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
-class Wrapped(NamedTuple):
-    """One text's ids, or a pair's, with the special tokens that the model expects around them."""
+@dataclass(frozen=True, kw_only=True)
+class Definition:
+    """What a checkpoint's files say about its tokenizer."""
 
-    ids: list[int]
-    types: list[int]
-    last_start: int  # Where the last of the texts begins.
+    splitter: Splitter
+    target_splitter: Splitter  # Only Marian splits its targets in another way.
+    templates: Mapping[int, Template]  # For one text and for two.
+    added: Mapping[str, AddedToken]
+    specials: Mapping[int, str]
+    control_tokens: Sequence[str]  # Those that a warning points out in a text.
+    role_ids: Mapping[str, int]
+    cleans_spaces: bool
+    settings: Mapping[str, Any]  # The `tokenizer_config.json` to save.
+    files: Mapping[str, bytes]
+    warned_of: set[str] = field(default_factory=set)  # Shared, so that a model warns only once.
+
+    @cached_property
+    def control_pattern(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, self.control_tokens)) or "(?!)")
 
 
 class Tokenizer:
-    def __init__(
-        self, description: str, files: Mapping[str, bytes], target: "Tokenizer | None" = None
-    ) -> None:
-        """`description` is the content of a `tokenizer.json`, and `files` are what `save` writes.
+    """A checkpoint's tokenizer. Control tokens such as `</s>` in a text are read as plain text."""
 
-        Marian splits its targets with a tokenizer of their own.
+    def __init__(self, definition: Definition, languages: Languages) -> None:
+        self._definition, self._languages = definition, languages
+        self._special_tokens = self._is_target = False
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """The token ids of `text`, with no limit on their number.
+
+        Args:
+            text: Any text.
+            add_special_tokens: Whether to put the model's opening and closing tokens around it.
         """
-        self.target, self._files = target or self, files
-        specials = None
-        if '"unk_id"' in description:
-            description, specials = _hide_special_pieces(json.loads(description))
-        self._tokenizer = tokenizers.Tokenizer.from_str(description)
-        self._tokenizer.encode_special_tokens = True
-        self._tokenizer.no_padding()
-        self._tokenizer.no_truncation()
-        added = self._tokenizer.get_added_tokens_decoder()
-        self._specials = specials or {id: x.content for id, x in added.items() if x.special}
+        ids = self.text_ids(text)
+        return self.wrap(ids).ids if add_special_tokens else ids
+
+    def decode(self, ids: Sequence[int], *, partial: bool = False) -> str:
+        """The text of token ids, without special tokens.
+
+        Args:
+            ids: Token ids, as a list or an array.
+            partial: Whether more ids will follow. Text that they could change is then held back.
+        """
+        text = self._splitter.text(self._shown([int(id) for id in ids]))
+        if partial:
+            text = text.rstrip("\ufffd")  # A character's bytes can span tokens.
+        if self._definition.cleans_spaces:
+            if partial:  # A space may yet be removed, until three characters follow it.
+                settled = re.match(r".*[^ ]{3}", text, re.DOTALL)
+                text = settled[0] if settled else ""
+            for joined in _JOINED:
+                text = text.replace(joined, joined.strip())
+        return text
+
+    def with_special_tokens(self) -> "Tokenizer":
+        """A tokenizer that reads control tokens in a text as tokens, and keeps them in `decode`.
+
+        Start, padding, closing and language tokens are still dropped from either end of a text.
+        """
+        changed = copy.copy(self)
+        changed._special_tokens = True
+        return changed
+
+    @property
+    def languages(self) -> tuple[str, ...]:
+        """The codes of the languages that the model has tokens for, if it has any."""
+        return tuple(self._languages.ids)
+
+    def for_languages(self, source: str | None = None, target: str | None = None) -> "Tokenizer":
+        """A tokenizer that marks sources, and through `.target` targets, with their languages.
+
+        Args:
+            source: One of `languages`, or None to keep the present one. Marian takes none.
+            target: Likewise.
+        """
+        languages, changed = self._languages, copy.copy(self)
+        if source is not None and languages.ids and languages.option is None:
+            raise JaxbartError("This model is told only the target language; leave out the source.")
+        changed._languages = replace(
+            languages,
+            source=languages.source if source is None else languages.code(source),
+            target=languages.target if target is None else languages.code(target),
+        )
+        return changed
+
+    def for_options(self, options: Mapping[str, Any]) -> "Tokenizer":
+        """If no target language is set, take the one that a model's decoding options force."""
+        languages = self._languages
+        forced = options.get(languages.option or "")
+        code = next((code for code, id in languages.ids.items() if id == forced), None)
+        return self.for_languages(target=languages.target or code)
+
+    @property
+    def source_language(self) -> str | None:
+        return self._languages.source
+
+    @property
+    def target_language(self) -> str | None:
+        return self._languages.target
+
+    @property
+    def target_options(self) -> dict[str, int]:
+        """The decoding options that make the model write in the target language."""
+        option, target = self._languages.option, self._languages.target
+        return {option: self._languages.ids[target]} if option and target else {}
+
+    @property
+    def target(self) -> "Tokenizer":
+        """The tokenizer of the texts that the decoder writes."""
+        changed = copy.copy(self)
+        changed._is_target = True
+        return changed
 
     @property
     def size(self) -> int:
-        return self._tokenizer.get_vocab_size()
+        return self._splitter.size
 
     @property
     def special_ids(self) -> list[int]:
-        return sorted(self._specials)
+        return sorted(self._definition.specials)
 
     @property
     def mask_id(self) -> int | None:
-        return next((id for id, token in self._specials.items() if token in MASKS), None)
+        if "mask_token_sent" in self._definition.settings:
+            return None  # Pegasus writes out whole missing sentences, and fills no masks.
+        spelt = (id for id, token in self._definition.specials.items() if token in MASKS)
+        return self._definition.role_ids.get("mask_token", next(spelt, None))
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+    @property
+    def sentinel_ids(self) -> list[int]:
+        """The ids of T5's `<extra_id_0>`, `<extra_id_1>` and so on, if there are any."""
+        ids = list[int]()
+        while True:
+            sentinel = f"<extra_id_{len(ids)}>"  # mT5 has them as pieces that begin a word.
+            found = [self._splitter.token_id(x) for x in (sentinel, f"▁{sentinel}")]
+            if (id := max(found, key=lambda id: id is not None)) is None:
+                return ids
+            ids.append(id)
+
+    @property
+    def cuts_start(self) -> bool:
+        """Whether the checkpoint asks for a long text to lose its beginning, and not its end."""
+        return self._definition.settings.get("truncation_side") == "left"
+
+    def text_ids(self, text: str, *, warn: bool = True) -> list[int]:
+        """The token ids of the text alone. With `warn`, control tokens get their one warning."""
+        if not isinstance(text, str):
+            raise JaxbartError(f"The tokenizer takes one text, not {text!r:.40}.")
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise JaxbartError(
                 f"The text has half a Unicode surrogate pair at character {error.start}; remove it."
             ) from None
-        return list(self._encode(text, add_special_tokens).ids)
+        if warn and not self._special_tokens:
+            self._warn_of_control_tokens(text)
+        return self._splitter.ids(text, self._special_tokens)
 
     def words(self, text: str) -> list[int]:
-        """The ids of the text alone."""
-        return self.encode(text, add_special_tokens=False)
+        return self.text_ids(text)
 
     def wrap(self, *texts: Sequence[int]) -> Wrapped:
-        """Add special tokens to the `words` of one text or two."""
-        ids, types, last_start = list[int](), list[int](), 0
-        waiting = iter(texts)
-        for id, kind in self._templates[len(texts)]:
-            last_start = len(ids) if id is None else last_start
-            ids += next(waiting) if id is None else [id]
-            types += [kind] * (len(ids) - len(types))
-        return Wrapped(ids, types, last_start)
+        """Put the model's special tokens around the `text_ids` of one text or two."""
+        language_id = self._languages.token_id(of_target=self._is_target)
+        return fill_template(self._definition.templates[len(texts)], texts, language_id)
 
     def room(self, window: int, texts: int = 1) -> int:
         """How much of `window` the special tokens leave."""
-        return window - len(self._templates[texts]) + texts
-
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._tokenizer.decode([id for id in ids if id not in self._specials])
+        return window - len(self.wrap(*[()] * texts).ids)
 
     def pieces(self, ids: Sequence[int]) -> Iterator[str | None]:
-        """What each id adds to the text: nothing within a character, and None if it is special."""
-        stream = tokenizers.decoders.DecodeStream()
-        return (
-            None if id in self._specials else stream.step(self._tokenizer, id) or "" for id in ids
-        )
+        """What each id adds to the text: nothing within a character, and None if it is unknown."""
+        specials, unknown = self._definition.specials, self._definition.role_ids.get("unk_token")
+        pieces = self._splitter.pieces([id for id in ids if id not in specials])
+        # GPT-2 calls its end of text unknown, though no text is unknown to it.
+        if unknown == self._definition.role_ids.get("eos_token"):
+            unknown = None
+        return (None if id == unknown else specials.get(id) or next(pieces, "") for id in ids)
 
     def name(self, id: int) -> str:
         """The token as the vocabulary spells it."""
-        return self._specials.get(id) or self._tokenizer.id_to_token(id) or f"<{id}>"
+        return self._definition.specials.get(id) or self._splitter.token(id) or f"<{id}>"
 
     def save(self, folder: Path) -> None:
-        for name, content in self._files.items():
+        for name, content in self.files().items():
             (folder / name).write_bytes(content)
 
-    def _encode(self, text: str | tuple[str, ...], add_special_tokens: bool) -> tokenizers.Encoding:
-        texts = [text] if isinstance(text, str) else text
-        return self._tokenizer.encode(*texts, add_special_tokens=add_special_tokens)
+    def files(self, added_tokens: Sequence[str] = ()) -> dict[str, bytes]:
+        """The files that were read, with the class, the languages and any new tokens stated."""
+        settings, languages = dict(self._definition.settings), self._languages
+        if languages.option:
+            settings |= {"src_lang": languages.source, "tgt_lang": languages.target}
+        files = {**self._definition.files, "tokenizer_config.json": as_json(settings)}
+        if not added_tokens:
+            return files
+        added, free = dict(self._definition.added), itertools.count(self.size)
+        for text in added_tokens:
+            if text not in added:
+                id = self._splitter.token_id(text)
+                id = next(free) if id is None else id
+                added[text] = AddedToken(text, id, special=False, normalized=True)
+        return with_tokens_listed(files, added.values())
 
-    @cached_property
-    def _templates(self) -> dict[int, list[tuple[int | None, int]]]:
-        """Each id and type for one text and for two, with None where a text goes."""
-        probe, templates = self.words("a"), {}
-        for count, texts in ((1, "a"), (2, ("a", "a"))):
-            encoding = self._encode(texts, add_special_tokens=True)
-            templates[count] = [
-                (None if id == probe[-1] else id, kind)
-                for id, kind in zip(encoding.ids, encoding.type_ids, strict=True)
-                if id not in probe[:-1]
-            ]
-        return templates
+    @property
+    def _splitter(self) -> Splitter:
+        return self._definition.target_splitter if self._is_target else self._definition.splitter
 
+    def _shown(self, ids: list[int]) -> list[int]:
+        if ids and not 0 <= min(ids) <= max(ids) < 2**31:
+            wrong = min(ids) if min(ids) < 0 else max(ids)
+            raise JaxbartError(f"{wrong} is not a token id; remove it before decoding.")
+        if not self._special_tokens:
+            return [id for id in ids if id not in self._definition.specials]
+        framing = {self._definition.role_ids.get(role) for role in _FRAMING_ROLES}
+        framing |= {*self.wrap(()).ids, *self._languages.ids.values()}
+        inner = [place for place, id in enumerate(ids) if id not in framing]
+        return ids[inner[0] : inner[-1] + 1] if inner else []
 
-def _hide_special_pieces(description: dict[str, Any]) -> tuple[str, dict[int, str]]:
-    """A unigram model would find `</s>` in a text as it finds any piece, so misspell it."""
-    added = description["added_tokens"]
-    specials = {token["id"]: token["content"] for token in added if token["special"]}
-    # T5's sentinels are the exception: users type them to mark a gap.
-    hidden = {id for id, token in specials.items() if not token.startswith("<extra_id_")}
-    for id, piece in enumerate(description["model"]["vocab"]):
-        piece[0] = f" {piece[0]}" if id in hidden else piece[0]
-    description["added_tokens"] = [x | {"special": False} for x in added if x["id"] not in hidden]
-    return json.dumps(description), specials
+    def _warn_of_control_tokens(self, text: str) -> None:
+        warned_of = self._definition.warned_of
+        if not warned_of and (found := self._definition.control_pattern.search(text)):
+            warned_of.add(found[0])
+            warnings.warn(
+                f"A text contains the control token {found[0]}, which was read as plain text. To "
+                "read such tokens as tokens, pass special_tokens=True (--special-tokens).",
+                stacklevel=3,
+            )

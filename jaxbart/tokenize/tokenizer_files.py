@@ -1,136 +1,121 @@
-"""Read a checkpoint's tokenizer, describing older formats as a `tokenizer.json` would."""
+"""Read a checkpoint's tokenizer files, and settle which class they are for."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxbart.errors import JaxbartError
+from jaxbart.storage import VERSION_KEY
+from jaxbart.tokenize.assembly import Stored, assemble
+from jaxbart.tokenize.classes import BY_MODEL_TYPE, CLASSES, GENERIC, WITH_TYPES, TokenizerClass
 from jaxbart.tokenize.tokenizer import Tokenizer
-from jaxbart.tokenize.unigram import unigram_parts
+from jaxbart.tokenize.vocabularies import algorithm_of
 
+_VOCABULARY_FILES = tuple(sorted({name for x in CLASSES.values() for name in x.files}))
 TOKENIZER_FILES = (
-    "tokenizer.json",
+    *_VOCABULARY_FILES,
     "tokenizer_config.json",
     "special_tokens_map.json",
-    "vocab.json",
-    "merges.txt",
-    "vocab.txt",
-    "source.spm",
-    "target.spm",
-    "sentencepiece.model",
+    "added_tokens.json",
+    "sentencepiece.model",  # Kept beside a vocabulary that jaxbart learnt.
 )
-BART_SPECIALS = ("<s>", "<pad>", "</s>", "<unk>", "<mask>")
-_SPECIALS = (*BART_SPECIALS, "<|endoftext|>", "[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
+# Keys of `tokenizer_config.json` that change ids in ways that are not implemented.
+_REFUSED = (
+    "auto_map",
+    "fast_tokenizer_files",
+    "fix_mistral_regex",
+    "init_inputs",
+    "separate_vocabs",
+    "sp_model_kwargs",
+)
+_GENERIC_NAME = "PreTrainedTokenizerFast"
 
 
-def read_tokenizer(folder: Path) -> Tokenizer | None:
+def read_tokenizer(folder: Path, model_type: str | None = None) -> Tokenizer | None:
+    """The tokenizer in `folder`, or None if it has no vocabulary.
+
+    Args:
+        folder: A checkpoint's files.
+        model_type: The model's, for a folder that has no `config.json` to give it.
+    """
     try:
         files = {x: (folder / x).read_bytes() for x in TOKENIZER_FILES if (folder / x).exists()}
-        if "tokenizer.json" in files:
-            return Tokenizer(files["tokenizer.json"].decode("utf-8-sig"), files)
-        if "source.spm" in files:
-            return _marian(files)
-        if "vocab.json" in files:
-            return Tokenizer(_byte_level_bpe(files), files)
-        if "vocab.txt" in files:
-            return Tokenizer(_word_piece(files), files)
-    except (ValueError, LookupError, TypeError, AttributeError, OSError) as error:
+        if files.keys().isdisjoint(_VOCABULARY_FILES):
+            return None
+        config = {"model_type": model_type}
+        if (path := folder / "config.json").exists():
+            config |= _object({path.name: path.read_bytes()}, path.name)
+        return tokenizer_from(files, config)
+    except JaxbartError as error:
+        raise JaxbartError(f"The tokenizer in {folder} cannot be used: {error}") from None
+    except (ValueError, LookupError, TypeError, AttributeError, OSError, RuntimeError) as error:
         raise JaxbartError(
-            f"The tokenizer in {folder} is damaged ({error}); download or save it again."
+            f"The tokenizer in {folder} is damaged ({error!s:.200}); download or save it again."
         ) from None
-    return None
 
 
-def describe(
-    vocabulary: Mapping[str, int], single: Sequence[str], pair: Sequence[str], **parts: Any
-) -> str:
-    """A `tokenizer.json`. The templates list special tokens, and A and B for the texts."""
-
-    def template(names: Sequence[str]) -> list[dict[str, Any]]:
-        second_text = names.index("B") if "B" in names else len(names)
-        return [
-            {
-                "Sequence" if x in "AB" else "SpecialToken": {
-                    "id": x,
-                    "type_id": int(i >= second_text),
-                }
-            }
-            for i, x in enumerate(names)
-        ]
-
-    specials = {token: vocabulary[token] for token in _SPECIALS if token in vocabulary}
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    added = [{"id": id, "content": x, "special": True, **flags} for x, id in specials.items()]
-    added += [  # Marian's multilingual models expect a language's code, such as >>fr<<, first.
-        {"id": id, "content": x, "special": False, **flags}
-        for x, id in vocabulary.items()
-        if re.fullmatch(r">>\w+<<", x)
-    ]
-    processor = {
-        "type": "TemplateProcessing",
-        "single": template(single),
-        "pair": template(pair),
-        "special_tokens": {x: {"id": x, "ids": [id], "tokens": [x]} for x, id in specials.items()},
-    }
-    return json.dumps(
-        {"version": "1.0", "added_tokens": added, "post_processor": processor} | parts
+def tokenizer_from(files: Mapping[str, bytes], config: Mapping[str, Any]) -> Tokenizer:
+    """The tokenizer that `files` define, for the model whose `config.json` is `config`."""
+    stored = Stored(
+        files=files,
+        settings=_object(files, "tokenizer_config.json"),
+        special_tokens=_object(files, "special_tokens_map.json"),
+        added_ids=_object(files, "added_tokens.json"),
+        description=_object(files, "tokenizer.json"),
     )
-
-
-def _lines(content: bytes) -> list[str]:
-    return content.decode("utf-8-sig").replace("\r\n", "\n").removesuffix("\n").split("\n")
-
-
-def _byte_level_bpe(files: Mapping[str, bytes]) -> str:
-    vocabulary = json.loads(files["vocab.json"])
-    lines = _lines(files["merges.txt"])
-    merges = [line.split(" ") for line in lines if line and not line.startswith("#version")]
-    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
-    is_gpt2 = "<|endoftext|>" in vocabulary
-    return describe(
-        vocabulary,
-        ["A"] if is_gpt2 else ["<s>", "A", "</s>"],
-        ["A", "B"] if is_gpt2 else ["<s>", "A", "</s>", "</s>", "B", "</s>"],
-        pre_tokenizer=byte_level,
-        decoder=byte_level,
-        model={"type": "BPE", "vocab": vocabulary, "merges": merges},
-    )
-
-
-def _word_piece(files: Mapping[str, bytes]) -> str:
-    vocabulary = {token: id for id, token in enumerate(_lines(files["vocab.txt"]))}
-    settings = json.loads(files.get("tokenizer_config.json", "{}"))
-    return describe(
-        vocabulary,
-        ["[CLS]", "A", "[SEP]"],
-        ["[CLS]", "A", "[SEP]", "B", "[SEP]"],
-        normalizer={
-            "type": "BertNormalizer",
-            "clean_text": True,
-            "handle_chinese_chars": settings.get("tokenize_chinese_chars", True),
-            "strip_accents": settings.get("strip_accents"),
-            "lowercase": settings.get("do_lower_case", True),
-        },
-        pre_tokenizer={"type": "BertPreTokenizer"},
-        decoder={"type": "WordPiece", "prefix": "##", "cleanup": True},
-        model={
-            "type": "WordPiece",
-            "vocab": vocabulary,
-            "unk_token": "[UNK]",
-            "continuing_subword_prefix": "##",
-            "max_input_chars_per_word": 100,
-        },
-    )
-
-
-def _marian(files: Mapping[str, bytes]) -> Tokenizer:
-    vocabulary = json.loads(files["vocab.json"])
-    source, target = (
-        describe(
-            vocabulary, ["A", "</s>"], ["A", "B", "</s>"], **unigram_parts(files[x], vocabulary)
+    name = stored.settings.get("tokenizer_class") or config.get("tokenizer_class")
+    name = name or _undeclared_class(stored, config.get("model_type"))
+    if (tokenizer_class := CLASSES.get(name.removesuffix("Fast"))) is None:
+        known = ", ".join(_GENERIC_NAME if x == "PreTrainedTokenizer" else x for x in CLASSES)
+        raise JaxbartError(f"its class, {name}, is not implemented; use a model with {known}.")
+    for key in filter(stored.settings.get, _REFUSED):
+        raise JaxbartError(
+            f"tokenizer_config.json sets {key}, which is not implemented; remove it if the model "
+            "can do without it."
         )
-        for x in ("source.spm", "target.spm")
-    )
-    return Tokenizer(source, files, Tokenizer(target, files))
+    if problem := _misfit(tokenizer_class, stored):
+        raise JaxbartError(f"{name} {problem}; fetch the right files, or correct tokenizer_class.")
+    stored.settings["tokenizer_class"] = name
+    if tokenizer_class is GENERIC:
+        # Models that jaxbart saved without this key were trained with type ids.
+        inputs = WITH_TYPES["model_input_names"]
+        inputs = inputs if VERSION_KEY in config else ["input_ids", "attention_mask"]
+        stored.settings.setdefault("model_input_names", inputs)
+    return assemble(tokenizer_class, stored)
+
+
+def add_tokens(tokenizer: Tokenizer, tokens: Sequence[str]) -> Tokenizer:
+    """A tokenizer that also finds `tokens` in a text. New ones get ids from `tokenizer.size` up."""
+    return tokenizer_from(tokenizer.files(tokens), {})
+
+
+def _object(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
+    try:
+        found = json.loads(files.get(name, b"{}"))
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+    if not isinstance(found, dict):
+        raise ValueError(f"{name} holds no JSON object")
+    return found
+
+
+def _misfit(tokenizer_class: TokenizerClass, stored: Stored) -> str | None:
+    """Why the class cannot read these files, if it cannot."""
+    if stored.description and tokenizer_class.algorithm:
+        found, wanted = algorithm_of(stored.description), tokenizer_class.algorithm
+        return None if found == wanted else f"reads {wanted}, but tokenizer.json holds {found}"
+    missing = [name for name in tokenizer_class.files if name not in stored.files]
+    return f"needs {' and '.join(missing)}" if missing else None
+
+
+def _undeclared_class(stored: Stored, model_type: Any) -> str:
+    """The model type's class. If it has none, or that cannot read the files, they decide."""
+    usual = BY_MODEL_TYPE.get(model_type)
+    names = [usual] if usual else []
+    names += [_GENERIC_NAME, "MarianTokenizer", "BertTokenizer"]
+    names += [
+        "BartTokenizer" if b'"</s>"' in stored.files.get("vocab.json", b"") else "GPT2Tokenizer"
+    ]
+    fitting = (x for x in names if not _misfit(CLASSES[x.removesuffix("Fast")], stored))
+    return next(fitting, names[0])

@@ -4,39 +4,74 @@ import io
 import json
 import random
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from typing import Any
 
 import sentencepiece
 
 from jaxbart.config import Config
 from jaxbart.errors import JaxbartError
+from jaxbart.tokenize import pipelines
+from jaxbart.tokenize.added_tokens import AddedToken
+from jaxbart.tokenize.classes import WITH_TYPES
 from jaxbart.tokenize.tokenizer import Tokenizer
-from jaxbart.tokenize.tokenizer_files import BART_SPECIALS, describe
-from jaxbart.tokenize.unigram import piece_ids, unigram_parts
+from jaxbart.tokenize.tokenizer_files import tokenizer_from
+from jaxbart.tokenize.vocabularies import from_sentencepiece
 
 START, PAD, END, UNKNOWN = range(4)  # BART's order, which is not SentencePiece's own.
+_ROLES = {  # In the order of their ids.
+    "bos_token": "<s>",
+    "pad_token": "<pad>",
+    "eos_token": "</s>",
+    "unk_token": "<unk>",
+    "mask_token": "<mask>",
+}
 _MOST_LINES = 2_000_000
 _LINE = re.compile(r".{1,500}(?!\S)|.{1,500}")  # SentencePiece would skip longer ones.
 
 
-def learn_tokenizer(texts: Iterable[str], config: Config, seed: int) -> Tokenizer:
-    """Up to `config.vocab_size` pieces: fewer if the text has no more."""
+def learn_tokenizer(
+    texts: Iterable[str], config: Config, seed: int, sentinels: int = 0
+) -> Tokenizer:
+    """Up to `config.vocab_size` pieces (fewer if the text has no more), then T5's `sentinels`."""
     model = _learn(_sample((line for text in texts for line in _LINE.findall(text)), seed), config)
     # Only a model that reads a text from its first token needs one that is always there.
     opening, closing = ["<s>"] * (len(config.sides) == 1), ["</s>"] * config.has_encoder
     single = [*opening, "A", *closing]
-    pieces = piece_ids(model)
-    description = describe(pieces, single, [*single, "B", *closing], **unigram_parts(model, pieces))
-    roles = ("bos_token", "pad_token", "eos_token", "unk_token", "mask_token")
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast"} | dict(
-        zip(roles, BART_SPECIALS, strict=True)
-    )
+    vocabulary = from_sentencepiece(model, "Unigram")
+    specials = [AddedToken(token, id) for id, token in enumerate(_ROLES.values())]
+    gaps = [AddedToken(f"<extra_id_{n}>", len(vocabulary.tokens) + n) for n in range(sentinels)]
+    description = {
+        "version": "1.0",
+        "added_tokens": list(map(asdict, specials + gaps)),
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": _template(single, 0),
+            "pair": _template(single, 0) + _template(["B", *closing], 1),
+            "special_tokens": {
+                x.content: {"id": x.content, "ids": [x.id], "tokens": [x.content]} for x in specials
+            },
+        },
+        **pipelines.t5(vocabulary, _ROLES),
+    }
+    settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", **_ROLES}
+    if config.type_vocab_size > 1 and not config.has_decoder:
+        settings |= WITH_TYPES  # Without this, `transformers` gives the model no type ids.
     files = {
         "sentencepiece.model": model,
-        "tokenizer.json": description.encode(),
-        "tokenizer_config.json": json.dumps(settings, indent=2).encode(),
+        "tokenizer.json": json.dumps(description).encode(),
+        "tokenizer_config.json": json.dumps(settings).encode(),
     }
-    return Tokenizer(description, files)
+    return tokenizer_from(files, {})
+
+
+def _template(names: Sequence[str], type_id: int) -> list[dict[str, Any]]:
+    """Special tokens, and A or B for a text, as a `tokenizer.json` lists them."""
+    return [
+        {"Sequence" if name in ("A", "B") else "SpecialToken": {"id": name, "type_id": type_id}}
+        for name in names
+    ]
 
 
 def _sample(lines: Iterable[str], seed: int) -> list[str]:

@@ -1,0 +1,180 @@
+"""The libraries that split text into token ids, `tokenizers` and `sentencepiece`, made alike."""
+
+import json
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Protocol
+
+import tokenizers
+
+from jaxbart.tokenize.added_tokens import AddedToken
+
+Description = dict[str, Any]  # The content of a `tokenizer.json`.
+
+
+class Splitter(Protocol):
+    @property
+    def size(self) -> int: ...
+
+    def ids(self, text: str, special_tokens: bool) -> list[int]:
+        """The text's ids alone. Control tokens in it are plain text unless `special_tokens`."""
+
+    def text(self, ids: Sequence[int]) -> str: ...
+
+    def pieces(self, ids: Sequence[int]) -> Iterator[str]:
+        """What each id adds to the text, which is nothing in the middle of a character."""
+
+    def token(self, id: int) -> str | None: ...
+
+    def token_id(self, token: str) -> int | None: ...
+
+
+class Compiled:
+    """A `tokenizer.json`, ready to run. All that differs between 0.23 and 1.x is here."""
+
+    def __init__(self, description: Description, *, special_tokens: bool) -> None:
+        text = json.dumps(description | {"padding": None, "truncation": None})
+        try:
+            library: Any = tokenizers.Tokenizer.from_str(text)
+        except Exception as error:  # 0.23 raises nothing narrower.
+            raise ValueError(str(error)) from None
+        self._is_version_1, self._special_tokens = hasattr(library, "compile"), special_tokens
+        if self._is_version_1:
+            library = library.compile()
+        else:
+            library.encode_special_tokens = not special_tokens
+        self.library = library
+
+    def encode(self, *texts: str, wrapped: bool = False) -> Any:
+        if not self._is_version_1:
+            return self.library.encode(*texts, add_special_tokens=wrapped)
+        return self.library.encode(
+            texts if len(texts) > 1 else texts[0],
+            add_special_tokens=wrapped,
+            encode_special_tokens=not self._special_tokens,
+        )
+
+    def stream(self, ids: Sequence[int]) -> Iterator[str | None]:
+        if self._is_version_1:
+            return map(self.library.decode_stream().step, ids)
+        stream = tokenizers.decoders.DecodeStream(skip_special_tokens=False)
+        return (stream.step(self.library, id) for id in ids)
+
+
+class DescribedSplitter:
+    """Splits as a `tokenizer.json` describes."""
+
+    def __init__(self, description: Description, control_ids: Collection[int]) -> None:
+        self._stored, self._control_ids = json.dumps(description), control_ids
+        self.plain = Compiled(_hide(description, control_ids), special_tokens=False)
+
+    @cached_property
+    def _special(self) -> Compiled:
+        return Compiled(json.loads(self._stored), special_tokens=True)
+
+    @property
+    def size(self) -> int:
+        return self.plain.library.get_vocab_size()
+
+    def ids(self, text: str, special_tokens: bool) -> list[int]:
+        return list((self._special if special_tokens else self.plain).encode(text).ids)
+
+    def text(self, ids: Sequence[int]) -> str:
+        return self._reader(ids).library.decode(ids, skip_special_tokens=False)
+
+    def pieces(self, ids: Sequence[int]) -> Iterator[str]:
+        return (piece or "" for piece in self._reader(ids).stream(ids))
+
+    def token(self, id: int) -> str | None:
+        return self._reader([id]).library.id_to_token(id)
+
+    def token_id(self, token: str) -> int | None:
+        return self.plain.library.token_to_id(token)
+
+    def _reader(self, ids: Sequence[int]) -> Compiled:
+        return self._special if any(id in self._control_ids for id in ids) else self.plain
+
+
+def _hide(description: Description, control_ids: Collection[int]) -> Description:
+    """The same tokenizer, but unable to find those tokens in a text."""
+    model = description["model"]
+    added = [x | {"special": x["id"] in control_ids} for x in description["added_tokens"]]
+    if isinstance(pieces := model["vocab"], list):
+        # A unigram model would find `</s>` as it finds any piece, so misspell it.
+        pieces = [[f" {x[0]}", x[1]] if id in control_ids else x for id, x in enumerate(pieces)]
+        added = [x for x in added if not x["special"] or x["id"] >= len(pieces)]
+    return description | {"added_tokens": added, "model": model | {"vocab": pieces}}
+
+
+class SentencePieceSplitter:
+    """Marian's and M2M100's way: SentencePiece splits, and `vocab.json` numbers the pieces."""
+
+    def __init__(
+        self,
+        model: bytes,
+        vocabulary: Mapping[str, int],
+        added: Mapping[str, AddedToken],
+        unknown: str,
+        *,
+        is_marian: bool,
+    ) -> None:
+        import sentencepiece  # Late, since few models need it.
+
+        self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
+        self._ids = {**vocabulary, **{x: y.id for x, y in added.items() if y.id is not None}}
+        self._tokens = {id: token for token, id in self._ids.items()}
+        self._unknown, self._is_marian = self._ids[unknown], is_marian
+        self._specials = {token.content for token in added.values() if token.special}
+        self._added = {
+            True: _any_of(list(added.values())),
+            False: _any_of([token for token in added.values() if not token.special]),
+        }
+
+    @property
+    def size(self) -> int:
+        return max(self._tokens) + 1
+
+    def ids(self, text: str, special_tokens: bool) -> list[int]:
+        tokens, start = list[str](), 0
+        for match in self._added[special_tokens].finditer(text):
+            tokens += [*self._split(text[start : match.start()]), match[match.lastindex or 0]]
+            start = match.end()
+        return [self._ids.get(x, self._unknown) for x in (*tokens, *self._split(text[start:]))]
+
+    def text(self, ids: Sequence[int]) -> str:
+        text, pieces = "", list[str]()
+        for token in filter(None, map(self.token, ids)):
+            if token in self._specials:
+                text += self._processor.decode_pieces(pieces) + token + " " * self._is_marian
+                pieces = []
+            else:
+                pieces.append(token)
+        return (text + self._processor.decode_pieces(pieces)).replace("▁", " ").strip()
+
+    def pieces(self, ids: Sequence[int]) -> Iterator[str]:
+        return (self._tokens.get(id, "").replace("▁", " ") for id in ids)
+
+    def token(self, id: int) -> str | None:
+        return self._tokens.get(id)
+
+    def token_id(self, token: str) -> int | None:
+        return self._ids.get(token)
+
+    def _split(self, text: str) -> list[str]:
+        # Marian's multilingual models expect the target's code, such as >>fr<<, first.
+        code = self._is_marian and re.match(r">>.*?<<", text, re.DOTALL)
+        pieces = self._processor.encode(text[code.end() :] if code else text, out_type=str)
+        return [code[0], *pieces] if code else pieces
+
+
+def _any_of(tokens: Sequence[AddedToken]) -> re.Pattern[str]:
+    """Matches the longest of `tokens`, as its last group, with any space that it swallows."""
+
+    def pattern(token: AddedToken) -> str:
+        found = f"({re.escape(token.content)})"
+        found = f"(?<![^ ]){found}(?![^ ])" if token.single_word else found
+        return r"(?:(?<!\s)\s+)?" * token.lstrip + found + r"\s*" * token.rstrip
+
+    longest_first = sorted(tokens, key=lambda token: -len(token.content))
+    return re.compile("|".join(map(pattern, longest_first)) or "(?!)")

@@ -1,0 +1,56 @@
+"""The special tokens that a model expects around one text or a pair."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from jaxbart.errors import JaxbartError
+from jaxbart.tokenize.splitters import Compiled
+
+TEXT, LANGUAGE = -1, -2  # They stand where a text's ids go, and its language's.
+Template = Sequence[tuple[int, int]]  # Each token id with its type id.
+
+
+class Wrapped(NamedTuple):
+    """One text's ids, or a pair's, with the special tokens that the model expects around them."""
+
+    ids: list[int]
+    types: list[int]
+    last_start: int  # Where the last of the texts begins.
+
+
+def parse_template(template: str, role_ids: Mapping[str, int]) -> Template:
+    """Read, for example, "cls A sep B:1 sep:1": roles and texts, with type ids other than 0."""
+    ids = {"A": TEXT, "B": TEXT, "language": LANGUAGE}
+    ids |= {role.removesuffix("_token"): id for role, id in role_ids.items()}
+    parts = [part.partition(":") for part in template.split()]
+    for missing in {name for name, _, _ in parts} - ids.keys():
+        raise JaxbartError(f"it needs a {missing}_token; name one in tokenizer_config.json.")
+    return [(ids[name], int(type_id or 0)) for name, _, type_id in parts]
+
+
+def observed_template(tokenizer: Compiled, texts: int) -> Template:
+    """What a `tokenizer.json`'s own post-processor puts around that many texts."""
+    *others, last = tokenizer.encode("a").ids
+    encoding = tokenizer.encode(*["a"] * texts, wrapped=True)
+    return [
+        (TEXT if id == last else id, type_id)
+        for id, type_id in zip(encoding.ids, encoding.type_ids, strict=True)
+        if id not in others
+    ]
+
+
+def fill_template(
+    template: Template, texts: Sequence[Sequence[int]], language_id: int | None
+) -> Wrapped:
+    ids, types, last_start = list[int](), list[int](), 0
+    waiting = iter(texts)
+    for id, type_id in template:
+        if id == TEXT:
+            last_start = len(ids)
+            ids += next(waiting)
+        elif id != LANGUAGE:
+            ids.append(id)
+        elif language_id is not None:
+            ids.append(language_id)
+        types += [type_id] * (len(ids) - len(types))
+    return Wrapped(ids, types, last_start)
