@@ -1,7 +1,7 @@
 """Linear maps and embeddings, with float32, bfloat16 or int8 weights."""
 
 from functools import partial
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,16 @@ from jaxbart.functional.int8 import dequantize as dequantize
 from jaxbart.functional.int8 import quantize as quantize
 from jaxbart.functional.int8 import quantize_rotated
 
-Weight = Float[Array, "out in"] | Quantized
+
+class AdaptedMatrix(NamedTuple):
+    """`base + up @ down` (LoRA, Hu et al. 2021), which a product never forms."""
+
+    base: Float[Array, "out in"]
+    down: Float[Array, "rank in"]
+    up: Float[Array, "out rank"]
+
+
+Weight = Float[Array, "out in"] | Quantized | AdaptedMatrix
 
 
 class LinearParams(TypedDict):
@@ -31,6 +40,9 @@ def linear(params: LinearParams, x: Float[Array, "*rows in"]) -> Float[Array, "*
         x: For an int8 weight, each row is rounded to int8 too, and rotated if the weight is.
     """
     weight = params["weight"]
+    if isinstance(weight, AdaptedMatrix):
+        change = linear({"weight": weight.up}, linear({"weight": weight.down}, x))
+        return linear({**params, "weight": weight.base}, x) + change
     if isinstance(weight, Quantized):
         rows, row_scale = quantize_rotated(x) if isinstance(weight, RotatedMatrix) else quantize(x)
         product = contract("...i,oi->...o", rows, weight[0])
@@ -41,7 +53,7 @@ def linear(params: LinearParams, x: Float[Array, "*rows in"]) -> Float[Array, "*
 
 def stored_type(weight: Weight) -> str:
     """The name of the type of a weight's elements, such as "int8" or "float16"."""
-    return "int8" if isinstance(weight, Quantized) else weight.dtype.name
+    return (weight[0] if isinstance(weight, tuple) else weight).dtype.name
 
 
 def widen(weight: Array) -> Array:
@@ -76,6 +88,8 @@ def embed(table: Weight, ids: Int[Array, "*rows"]) -> Float[Array, "*rows width"
     def rows_of(array: Array) -> Array:
         return jnp.asarray(array).at[ids].get(mode="fill", wrap_negative_indices=False)
 
+    if isinstance(table, AdaptedMatrix):
+        return embed(table.base, ids) + contract("...r,rw->...w", rows_of(table.up), table.down)
     if isinstance(table, Quantized):
         return dequantize(jax.tree.map(rows_of, table))
     return rows_of(table).astype(jnp.promote_types(table.dtype, jnp.float32))

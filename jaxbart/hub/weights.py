@@ -29,13 +29,14 @@ class _NotFloat16Error(Exception):
 
 
 def load_params(
-    folder: Path, family: Family, config: Config, precision: Precision, *, compact: bool
+    tensors: Tensors | Path, family: Family, config: Config, precision: Precision, *, compact: bool
 ) -> Params:
     """With `compact`, float32 weights are stored as float16 if that changes no bit of any.
 
     That holds for models trained in float16, as BART was, and halves what a step reads.
     """
-    tensors = Tensors(folder, family.prefix, rename=family is not NATIVE)
+    if isinstance(tensors, Path):
+        tensors = Tensors(tensors, family.prefix, rename=family is not NATIVE)
     layout = family.layout(config)
     _check_contents(tensors, jax.tree.leaves(layout), family.ignored)
     read = partial(_read_parts, tensors)
