@@ -32,12 +32,13 @@ def split_sentences(text: str) -> list[str]:
 
 def sentence_ids(text: str, tokenizer: "Tokenizer", limit: int) -> Iterator[list[int]]:
     """Each sentence's ids. One longer than `limit` comes in pieces, cut between words if it can."""
+    encode = tokenizer.text_ids
     for sentence in split_sentences(text):
-        if len(ids := tokenizer.words(sentence)) > limit:
+        if len(ids := encode(sentence)) > limit:
             words = _WORD.findall(sentence.rstrip())
-            texts = (x for word in words for x in fitting_pieces(word, tokenizer.words, limit))
+            texts = (piece for word in words for piece in fitting_pieces(word, encode, limit))
             # Only a single character can still be over the limit.
-            pieces = (list(x) for t in texts for x in itertools.batched(tokenizer.words(t), limit))
+            pieces = (list(x) for piece in texts for x in itertools.batched(encode(piece), limit))
             yield from (join(part) for part in gather(pieces, limit))
         elif ids:
             yield ids
