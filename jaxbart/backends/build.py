@@ -1,68 +1,59 @@
-"""Compile the CPU kernels on first use, and register them with XLA."""
+"""Find the CPU kernels for this processor, or build them, and register them with XLA."""
 
 import ctypes
 import functools
-import hashlib
 import logging
-import os
-import shlex
-import shutil
-import subprocess
-import tempfile
+import platform
+import sys
 import warnings
 from pathlib import Path
 
 import jax
 
+from jaxbart.backends.compiler import (
+    InstructionSet,
+    build_library,
+    find_compiler,
+    find_library,
+    instruction_sets_of,
+)
 from jaxbart.host import compiled_code_folder, cpu_features
 
-_SOURCES = Path(__file__).parent / "native"
-_AVX2 = ("avx2", "fma", "f16c")
-_FEATURES_BY_LANES = {8: _AVX2, 16: (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")}
-_FLAGS = ("-O2", "-std=c++20", "-shared", "-fPIC", "-fvisibility=hidden", "-DNDEBUG", "-w")
-_TARGETS = ("jaxbart_linear", "jaxbart_attention")
+_INSTALLED = Path(__file__).parent / "built"  # What setup.py compiled.
+_KERNELS = ("linear", "attention", "normalize", "log_sum_exp", "top_k")
 
 
-def supported_lanes() -> list[int]:
-    """The widths, in floats, of the vectors for which this processor can run the kernels."""
-    return [lanes for lanes, needs in _FEATURES_BY_LANES.items() if cpu_features() >= set(needs)]
+def supported_instruction_sets() -> list[InstructionSet]:
+    """Those that this processor can run, the fastest first."""
+    # macOS lists no features, and all of its Arm processors have dot products.
+    features = {"asimddp"} if sys.platform == "darwin" else cpu_features()
+    candidates = instruction_sets_of(platform.machine())
+    return [each for each in candidates if features.issuperset(each.features)]
 
 
-def _digest(*contents: bytes) -> str:
-    return hashlib.sha256(b"".join(contents)).hexdigest()[:16]
+def target_name(kernel: str, instructions: InstructionSet) -> str:
+    return f"jaxbart_{kernel}_{instructions.name}"
 
 
-def _library(lanes: int) -> Path | None:
+def _library(instructions: InstructionSet) -> Path | None:
     """The compiled kernels, or None if they are not built and there is no compiler."""
-    flags = [*(f"-m{name}" for name in _FEATURES_BY_LANES[lanes]), *_FLAGS]
-    sources = [*sorted(_SOURCES.iterdir()), *sorted(Path(jax.ffi.include_dir()).rglob("*.h"))]
-    key = _digest(repr(flags).encode(), *(source.read_bytes() for source in sources))
+    headers = Path(jax.ffi.include_dir())
+    if installed := find_library(instructions, headers, _INSTALLED, or_older=True):
+        return installed
     cache = compiled_code_folder()
-    # Loading a truncated library kills the process, so its name ends in its own digest.
-    for library in cache.glob(f"kernels-{key}-*.so"):
-        if library.stem.endswith(_digest(library.read_bytes())):
-            return library
-    compiler = shlex.split(os.environ.get("CXX") or "c++")
-    if not shutil.which(compiler[0]):
+    if cached := find_library(instructions, headers, cache):
+        return cached
+    if (compiler := find_compiler()) is None:
         return None
     logging.getLogger("jaxbart").info("Building the CPU kernels, once for this machine")
-    # Built aside and renamed, so that no other process loads half a file.
-    with tempfile.TemporaryDirectory(dir=cache) as folder:
-        built = Path(folder, "kernels.so")
-        files = [f"-I{jax.ffi.include_dir()}", str(_SOURCES / "handlers.cc"), "-o", str(built)]
-        run = subprocess.run([*compiler, *flags, *files], capture_output=True, text=True)
-        if run.returncode:
-            raise OSError(f"{compiler[0]} failed: {run.stderr.strip()[:200]}")
-        return built.replace(cache / f"kernels-{key}-{_digest(built.read_bytes())}.so")
+    return build_library(compiler, instructions, headers, cache)
 
 
 @functools.cache
-def register_kernels(lanes: int) -> bool:
-    """Make the kernels callable through `jax.ffi`. False where they cannot run."""
-    if lanes not in supported_lanes():
-        return False
+def register_kernels(instructions: InstructionSet) -> bool:
+    """Make the kernels callable through `jax.ffi`. False if they cannot be had."""
     try:
-        if (path := _library(lanes)) is None:
+        if (path := _library(instructions)) is None:
             return False
         library = ctypes.CDLL(str(path))
     except OSError as error:
@@ -72,7 +63,7 @@ def register_kernels(lanes: int) -> bool:
             stacklevel=2,
         )
         return False
-    for target in _TARGETS:
-        handler = jax.ffi.pycapsule(getattr(library, target))
-        jax.ffi.register_ffi_target(f"{target}_{lanes}", handler)
+    for kernel in _KERNELS:
+        handler = jax.ffi.pycapsule(getattr(library, f"jaxbart_{kernel}"))
+        jax.ffi.register_ffi_target(target_name(kernel, instructions), handler)
     return True

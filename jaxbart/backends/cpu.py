@@ -1,6 +1,7 @@
-"""Products and attention for CPUs: the kernels in `native/`, and plain JAX without them."""
+"""Back ends for CPUs: the kernels in `native/`, and plain JAX without them."""
 
 import math
+import os
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,24 +10,39 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
 
+from jaxbart.backends.build import register_kernels, supported_instruction_sets
+from jaxbart.backends.kernels import Kernels
+from jaxbart.config import Precision
 from jaxbart.errors import JaxbartError
 from jaxbart.functional.backend import Backend
-from jaxbart.functional.linear import Int8Matrix, LinearParams, contract, widen
+from jaxbart.functional.int8 import ROTATION_BLOCK, Int8Matrix, RotatedMatrix
+from jaxbart.functional.linear import LinearParams, Weight, contract, widen
+from jaxbart.host import cpu_features
 
-_QUARTET = 4
-_WIDEST_HEAD = 256
+_FLOAT_TYPES = ("float32", "float16", "bfloat16")
 _FEW_ROWS = 64
-_WEIGHT_TYPES = ("float32", "float16", "bfloat16", "int8")
+_WIDEST_HEAD = 256
+_MOST_INT8_INPUTS = 2**15  # With more, a sum of byte products could pass 32 bits.
+_LARGEST_K = 64  # The kernel keeps its best by insertion, which suits only a few.
+
+
+def cpu_backend(precision: Precision) -> "XlaCpuBackend":
+    """The kernels, unless they cannot be had or JAXBART_KERNELS is 0."""
+    supported = [] if os.environ.get("JAXBART_KERNELS") == "0" else supported_instruction_sets()
+    if not (supported and register_kernels(supported[0])):
+        return XlaCpuBackend()
+    xla_is_faster = precision == "bfloat16" and "avx512_bf16" in cpu_features()
+    return NativeBackend(kernels=Kernels(supported[0]), only_few_rows=xla_is_faster)
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class XlaCpuBackend(Backend):
     """Plain JAX, arranged for XLA's CPU back end."""
 
     def linear(self, params: LinearParams, x: Array) -> Array:
         weight = params["weight"]
-        if isinstance(weight, Int8Matrix) or math.prod(x.shape[:-1]) > _FEW_ROWS:
+        if isinstance(weight, tuple) or math.prod(x.shape[:-1]) > _FEW_ROWS:
             return super().linear(params, x)
         weight = widen(weight)
         # XLA repacks a product's right operand on every call, so make that the small one.
@@ -37,13 +53,20 @@ class XlaCpuBackend(Backend):
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class NativeBackend(XlaCpuBackend):
-    """The kernels. They have no gradient, and skip dead rows and masked keys."""
+    """The kernels. They have no gradient, and skip dead rows and masked keys.
 
+    Whatever they cannot take, such as a width that does not fill whole vectors, is left to XLA.
+
+    Attributes:
+        kernels: those of the instruction set to use.
+        live: the rows to compute; with None, all.
+        only_few_rows: leaves products of many rows to XLA, where it has faster instructions.
+    """
+
+    kernels: Kernels = field(metadata={"static": True})
     live: Bool[Array, "*rows"] | None = None
-    lanes: int = field(default=8, metadata={"static": True})  # Floats in a vector.
-    # Where XLA has faster instructions, it keeps the products that arithmetic limits.
     only_few_rows: bool = field(default=False, metadata={"static": True})
 
     @property
@@ -54,40 +77,68 @@ class NativeBackend(XlaCpuBackend):
     def skips_long_padding(self) -> bool:
         return not self.only_few_rows
 
-    def only(self, live: Bool[Array, "*rows"]) -> "NativeBackend":
+    def only(self, live: Bool[Array, "*rows"] | None) -> "NativeBackend":
         return replace(self, live=live)
 
     def linear(self, params: LinearParams, x: Array) -> Array:
-        weight = params["weight"]
-        values, scale = weight if isinstance(weight, Int8Matrix) else (weight, jnp.zeros(0))
-        rows, bias = x.shape[:-1], params.get("bias", jnp.zeros(len(values)))
+        weight, bias, rows = params["weight"], params.get("bias"), x.shape[:-1]
         too_many = self.only_few_rows and math.prod(rows) > _FEW_ROWS // 2
-        if too_many or x.shape[-1] % (2 * self.lanes) or values.dtype.name not in _WEIGHT_TYPES:
+        if too_many or not self._multiplies(weight, x.shape[-1]):
             return super().linear(params, x)
-        if x.shape[-1] != values.shape[1] or bias.shape != values.shape[:1]:
-            raise JaxbartError(
-                f"Rows {x.shape} do not fit weights {values.shape} and {bias.shape}."
-            )
-        live = jnp.ones(rows, bool) if self.live is None else self.live
-        result = jax.ShapeDtypeStruct((*rows, len(values)), jnp.float32)
-        floats = [array.astype(jnp.float32) for array in (x, scale, bias)]
-        call = jax.ffi.ffi_call(f"jaxbart_linear_{self.lanes}", result)
-        return call(floats[0], values, *floats[1:], live)
+        assert isinstance(weight, RotatedMatrix) or not isinstance(weight, tuple)
+        shapes = [leaf.shape for leaf in jax.tree.leaves((weight, bias))]
+        outs = shapes[0][0]
+        if shapes[0] != (outs, x.shape[-1]) or not set(shapes[1:]) <= {(outs,), (outs, 1)}:
+            raise JaxbartError(f"Rows {x.shape} do not fit a weight and bias of shapes {shapes}.")
+        return self.kernels.linear(x, weight, bias, self._live(rows), None)
 
     def attention(
         self, query: Array, key: Array, value: Array, mask: Array | None, **extras: Any
     ) -> Array:
-        batch, _, queries, width = query.shape
-        if extras or width % self.lanes or width > _WIDEST_HEAD:
+        if "dropout_key" in extras or not self._attends(query, key, value):
             return super().attention(query, key, value, mask, **extras)
-        keys = key.shape[-2]
+        batch, heads, queries, _ = query.shape
+        keys, bias = key.shape[-2], extras.get("bias")
         visible = jnp.broadcast_to(True if mask is None else mask, (batch, 1, queries, keys))[:, 0]
-        if self.live is not None:
-            visible &= self.live[..., None]
-        # The kernel takes queries in groups, and reads a group's mask for one key as one word.
-        group = _QUARTET if queries <= 2 * _QUARTET else self.lanes
-        visible = jnp.pad(visible, ((0, 0), (0, -queries % group), (0, 0)))
-        visible = visible.reshape(batch, -1, group, keys).swapaxes(-1, -2)
-        result = jax.ShapeDtypeStruct(query.shape, jnp.float32)
-        call = jax.ffi.ffi_call(f"jaxbart_attention_{self.lanes}", result)
-        return call(query.astype(jnp.float32), key, value, visible)
+        visible &= self._live((batch, queries))[..., None]
+        if bias is not None:
+            shape = jnp.broadcast_shapes(bias.shape, (1, heads, queries, keys))
+            bias = jnp.broadcast_to(bias, shape)
+        return self.kernels.attention(query, key, value, visible, bias)
+
+    def log_sum_exp(self, logits: Array) -> Array:
+        return self.kernels.log_sum_exp(logits)
+
+    def top_k(self, scores: Array, k: int) -> tuple[Array, Array]:
+        if not 0 < k <= min(_LARGEST_K, scores.shape[-1]):
+            return lax.top_k(scores, k)
+        return self.kernels.top_k(scores, k)
+
+    def _live(self, rows: tuple[int, ...]) -> Bool[Array, "*rows"]:
+        """A replaced layer may have rows of another shape, and those are all computed."""
+        applies = self.live is not None and self.live.shape == rows
+        return jnp.asarray(self.live, bool) if applies else jnp.ones(rows, bool)
+
+    def _fills_vectors(self, width: int) -> bool:
+        return width > 0 and width % self.kernels.instructions.lanes == 0
+
+    def _multiplies(self, weight: Weight, inputs: int) -> bool:
+        if isinstance(weight, RotatedMatrix):
+            in_blocks = inputs % ROTATION_BLOCK == 0 and inputs <= _MOST_INT8_INPUTS
+            return in_blocks and weight.rotated.dtype == jnp.int8 and self._fills_vectors(inputs)
+        is_float = not isinstance(weight, tuple) and weight.dtype.name in _FLOAT_TYPES
+        return is_float and self._fills_vectors(inputs)
+
+    def _attends(self, query: Array, key: Array | Int8Matrix, value: Array | Int8Matrix) -> bool:
+        keys, values = (x.values if isinstance(x, Int8Matrix) else x for x in (key, value))
+        types = ("int8",) if isinstance(key, Int8Matrix) else ("float32", "bfloat16")
+        width = query.shape[-1]
+        return (
+            query.ndim == keys.ndim == 4
+            and keys.shape == values.shape == (*query.shape[:2], keys.shape[2], width)
+            and keys.dtype == values.dtype
+            and keys.dtype.name in types
+            and self._fills_vectors(width)
+            and width % 8 == 0
+            and width <= _WIDEST_HEAD
+        )

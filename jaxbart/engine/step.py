@@ -8,9 +8,10 @@ from jaxtyping import Array, Bool, Float
 
 from jaxbart.config import Config, Precision
 from jaxbart.decoding import Rows
-from jaxbart.functional import Int8Matrix, KeyValues, empty_cache
+from jaxbart.functional import KeyValues, empty_cache
 from jaxbart.functional.backend import Backend
 from jaxbart.functional.heads import token_logits
+from jaxbart.functional.linear import stored_type as weight_type
 from jaxbart.functional.params import Params
 from jaxbart.functional.transformer import decode, project_memories
 
@@ -22,8 +23,7 @@ class Cache(NamedTuple):
 
 
 def stored_type(params: Params) -> str:
-    weight = params["embedding"]["weight"]
-    return "int8" if isinstance(weight, Int8Matrix) else weight.dtype.name
+    return weight_type(params["embedding"]["weight"])
 
 
 def precision_of(params: Params) -> Precision:

@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxbart.config import Config, Precision
 from jaxbart.errors import JaxbartError
-from jaxbart.functional.linear import Int8Matrix, quantize
+from jaxbart.functional.int8 import RotatedMatrix, quantize_rotated
 from jaxbart.functional.params import Params
 from jaxbart.host import require_memory
 from jaxbart.hub.family import NATIVE, Family, Stored
@@ -22,6 +22,7 @@ from jaxbart.hub.tensors import Tensors
 
 _ALIGNMENT = 64
 _ROWS_AT_ONCE = 512  # Few enough that converting them stays in the cache.
+_quantize = jax.jit(quantize_rotated)
 
 
 class _NotFloat16Error(Exception):
@@ -74,10 +75,10 @@ def _fill(values: Any, parts: Iterable[Any]) -> Any:
             rows = part[start : start + _ROWS_AT_ONCE]
             place = slice(row, row := row + len(rows))
             if values.dtype == np.int8:
-                values[place], scale[place] = quantize(rows)
+                values[place], scale[place] = _quantize(rows)
             else:
                 values[place] = _exactly_float16(rows) if values.dtype == np.float16 else rows
-    return Int8Matrix(values, scale) if values.dtype == np.int8 else values
+    return RotatedMatrix(values, scale) if values.dtype == np.int8 else values
 
 
 def _exactly_float16(rows: np.ndarray) -> np.ndarray:

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxbart import backends
 from jaxbart import functional as F
 from jaxbart.backends import fastest_backend
 from jaxbart.backends.cpu import NativeBackend, XlaCpuBackend
@@ -34,18 +33,6 @@ def test_every_choice_of_ops_gives_the_tokens_of_transformers(tiny, monkeypatch,
     results = tiny.generate([long, *GENERATION["texts"], long], num_beams=3, batch_size=2)
     assert [all_tokens(result) for result in results[1:-1]] == BEAM_CASE["tokens"]
     assert results[0].tokens == results[-1].tokens
-
-
-@pytest.mark.parametrize(
-    ("feature", "precision"), [("avx512_vnni", "int8"), ("avx512_bf16", "bfloat16")]
-)
-def test_xla_keeps_only_the_large_products_it_has_instructions_for(
-    tiny, monkeypatch, feature, precision
-):
-    monkeypatch.setattr(backends, "_kernel_lanes", lambda: 16)
-    monkeypatch.setattr(backends, "cpu_features", lambda: {feature})
-    for other in ("float32", "bfloat16", "int8"):
-        assert fastest_backend("cpu", tiny.config, other).only_few_rows == (other == precision)
 
 
 @pytest.mark.parametrize(("compiler", "warns"), [("no-such-compiler", False), ("false", True)])

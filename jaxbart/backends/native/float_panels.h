@@ -1,124 +1,109 @@
-// The float product of many rows: weights and rows are both turned into panels, so that each
-// weight is widened once and no sum runs across lanes.
+// The float product of many rows. Weights and rows are both transposed, so that each weight is
+// widened once and, as in int8_panels.h, lanes run along the outputs.
 //
 // The sums keep the order of dot_products.h, and so its bits. There each lane sums every kLanes-th
-// input, and then neighbours are added pairwise. Here each such strand is a pass of its own.
+// input, and then neighbours are added pairwise. Here each such strand of inputs is a pass of its
+// own over a tile of kStrandRows rows and kStrandVectors vectors of outputs.
 #pragma once
 
 #include <bit>
 
-#include "operands.h"
+#include "product.h"
 
 namespace jaxbart {
 
-constexpr int kOutVectors = 3, kOutsPerTask = kOutVectors * kLanes;
-constexpr int kRowsAtOnce = kLanes / 2;
+constexpr int kStrandRows = std::max(4, kLanes / 2), kStrandVectors = 3;
+constexpr int kStrandSums = kStrandRows * kStrandVectors, kStrandOuts = kStrandVectors * kLanes;
+constexpr int kTilesPerGroup = kLanes / kStrandRows;  // A group of rows is transposed together.
 constexpr int kLevels = std::bit_width(unsigned(kLanes));  // Of the pairwise sum of the strands.
 
 // Writes `steps` vectors of each of kLanes lines as [strand][step], with a lane for each line.
 template <typename Stored>
-void TransposeLines(auto line_at, int64_t steps, Vector* panel, int64_t stride) {
+void TransposeLines(auto line_at, int64_t steps, Floats* strands, int64_t stride) {
   const Stored* lines[kLanes];
-  Vector square[kLanes];
-  const __m128i* widened[kLanes];
-  for (int line = 0; line < kLanes; ++line) {
-    lines[line] = line_at(line);
-    widened[line] = reinterpret_cast<const __m128i*>(square + line);
-  }
+  for (int line = 0; line < kLanes; ++line) lines[line] = line_at(line);
   for (int64_t step = 0; step < steps; ++step) {
-    UNROLLED for (int j = 0; j < kLanes; ++j) square[j].lanes = Load(lines[j] + step * kLanes);
-    UNROLLED for (int strand = 0; strand < kLanes; strand += 4) {
-      Bits words[4];
-      UNROLLED for (int j = 0; j < 4; ++j) words[j] = LoadFours(widened + j, strand / 4);
-      TransposeFours(words);
-      UNROLLED for (int j = 0; j < 4; ++j) {
-        panel[((strand + j) * steps + step) * stride].lanes = Floats(words[j]);
-      }
-    }
+    Transpose([&](int line) { return Load(lines[line] + step * kLanes); },
+              [&](int strand, Floats v) { strands[(strand * steps + step) * stride] = v; });
   }
 }
 
-using RowSums = Floats[kRowsAtOnce * kOutVectors];
+using TileSums = Floats[kStrandSums];
 
 // `pending[level]` is the sum of 2^level earlier strands, which waits for its neighbour.
-[[gnu::noinline]] inline void MultiplyStrand(const float* x, const Vector* weights, int64_t steps,
-                                             int strand, RowSums* pending) {
-  RowSums sums = {};
+[[gnu::noinline]] inline void MultiplyStrand(const float* x, const Floats* weights, int64_t steps,
+                                             int strand, Prefetcher& shared_prefetcher,
+                                             TileSums* pending) {
+  TileSums sums = {};
+  Prefetcher prefetcher = shared_prefetcher;  // A copy can stay in registers.
 #pragma GCC unroll 2
-  for (int64_t step = 0; step < steps; ++step, x += kLanes, weights += kOutVectors) {
+  for (int64_t step = 0; step < steps; ++step, x += kLanes, weights += kStrandVectors) {
     __builtin_prefetch(x + steps * kLanes);
-    Floats w[kOutVectors];
-    UNROLLED for (int v = 0; v < kOutVectors; ++v) w[v] = weights[v].lanes;
-    UNROLLED for (int j = 0; j < kRowsAtOnce * kOutVectors; ++j) {
-      sums[j] = MultiplyAdd(Splat(x[j / kOutVectors]), w[j % kOutVectors], sums[j]);
+    prefetcher.Step();
+    Floats w[kStrandVectors];
+    UNROLLED for (int v = 0; v < kStrandVectors; ++v) w[v] = weights[v];
+    UNROLLED for (int j = 0; j < kStrandSums; ++j) {
+      sums[j] = MultiplyAdd(Splat(x[j / kStrandVectors]), w[j % kStrandVectors], sums[j]);
     }
   }
+  shared_prefetcher = prefetcher;
   for (; strand % 2; strand /= 2, ++pending) {
-    UNROLLED for (int j = 0; j < kRowsAtOnce * kOutVectors; ++j) sums[j] += (*pending)[j];
+    UNROLLED for (int j = 0; j < kStrandSums; ++j) sums[j] += (*pending)[j];
   }
-  UNROLLED for (int j = 0; j < kRowsAtOnce * kOutVectors; ++j) (*pending)[j] = sums[j];
+  UNROLLED for (int j = 0; j < kStrandSums; ++j) (*pending)[j] = sums[j];
 }
 
-// Adds one span's products for kLanes rows to `totals`, which is [row][vector of outputs].
-inline void MultiplyStrands(const Vector* x, const Vector* weights, int64_t steps, Vector* totals) {
-  RowSums pending[2][kLevels];
-  for (int strand = 0; strand < kLanes; ++strand, x += steps, weights += steps * kOutVectors) {
-    for (int half = 0; half < 2; ++half) {
-      const float* rows = reinterpret_cast<const float*>(x) + half * kRowsAtOnce;
-      MultiplyStrand(rows, weights, steps, strand, pending[half]);
+// Adds one span's products for a group's first `tiles` tiles to `totals`, which is [row][vector].
+inline void MultiplyGroup(const Floats* x, const Floats* weights, int64_t steps, int tiles,
+                          Prefetcher& prefetcher, Floats* totals) {
+  TileSums pending[kTilesPerGroup][kLevels];
+  for (int strand = 0; strand < kLanes; ++strand, x += steps, weights += steps * kStrandVectors) {
+    for (int tile = 0; tile < tiles; ++tile) {
+      const float* rows = reinterpret_cast<const float*>(x) + tile * kStrandRows;
+      MultiplyStrand(rows, weights, steps, strand, prefetcher, pending[tile]);
     }
   }
-  for (auto& half : pending) {
-    for (const Floats& sum : half[kLevels - 1]) totals++->lanes += sum;
+  for (int tile = 0; tile < tiles; ++tile) {
+    for (const Floats& sum : pending[tile][kLevels - 1]) *totals++ += sum;
   }
 }
 
 template <typename Stored>
-void MultiplyByFloatPanels(ffi::ThreadPool& pool, const LinearArguments& a,
-                           const std::vector<int64_t>& places) {
-  const int64_t count = places.size(), groups = CeilDiv(count, kLanes);
-  auto steps_from = [&](int64_t in) { return std::min<int64_t>(kSpan, a.ins - in) / kLanes; };
+void MultiplyByFloatPanels(const ThreadPool& pool, const Product& p) {
+  const int64_t groups = CeilDiv(p.rows(), kLanes), tiles = CeilDiv(p.rows(), kStrandRows);
+  auto steps_from = [&](int64_t in) { return std::min<int64_t>(kSpan, p.ins - in) / kLanes; };
 
-  // Past the last row or output, that one is repeated.
-  static thread_local std::vector<Vector> row_scratch;
-  Vector* const rows = Reserve(row_scratch, groups * a.ins);
-  ParallelFor(pool, groups, [&](int64_t group) {
-    for (int64_t in = 0; in < a.ins; in += kSpan) {
-      auto row = [&](int j) {
-        return a.x + places[std::min(group * kLanes + j, count - 1)] * a.ins + in;
-      };
-      TransposeLines<float>(row, steps_from(in), rows + group * a.ins + in, 1);
+  static thread_local Scratch row_scratch;
+  Floats* const rows = row_scratch.Reserve<Floats>(groups * p.ins);
+  ParallelForRows(pool, groups, kLanes * p.ins, [&](int64_t group) {
+    for (int64_t in = 0; in < p.ins; in += kSpan) {
+      // The last row is repeated to fill its group.
+      auto row = [&](int j) { return p.Row(std::min(group * kLanes + j, p.rows() - 1)) + in; };
+      TransposeLines<float>(row, steps_from(in), rows + group * p.ins + in, 1);
     }
   });
 
-  ParallelFor(pool, CeilDiv(a.outs, kOutsPerTask), [&](int64_t task) {
-    const int64_t first = task * kOutsPerTask;
-    static thread_local std::vector<Vector> scratch;
-    Vector* const panel = Reserve(scratch, (kSpan + groups * kLanes) * kOutVectors);
-    Vector* const totals = panel + kSpan * kOutVectors;
-    std::fill_n(totals, groups * kLanes * kOutVectors, Vector{});
-    for (int64_t in = 0; in < a.ins; in += kSpan) {
-      for (int v = 0; v < kOutVectors; ++v) {
-        auto weights = [&](int j) {
-          const int64_t out = std::min(first + v * kLanes + j, a.outs - 1);
-          return static_cast<const Stored*>(a.weight) + out * a.ins + in;
-        };
-        TransposeLines<Stored>(weights, steps_from(in), panel + v, kOutVectors);
+  ParallelFor(pool, CeilDiv(p.outs, kStrandOuts), [&](int64_t task) {
+    const int64_t first = task * kStrandOuts, sums = groups * kLanes * kStrandVectors;
+    static thread_local Scratch scratch;
+    Floats* const panel = scratch.Reserve<Floats>(kSpan * kStrandVectors + sums);
+    Floats* const totals = panel + kSpan * kStrandVectors;
+    std::fill_n(totals, sums, Floats{});
+    Prefetcher prefetcher{reinterpret_cast<const char*>(p.WeightsOf<Stored>(first + kStrandOuts)),
+                          CeilDiv(kStrandOuts * sizeof(Stored), tiles)};
+    for (int64_t in = 0; in < p.ins; in += kSpan) {
+      for (int v = 0; v < kStrandVectors; ++v) {
+        auto weights = [&](int j) { return p.WeightsOf<Stored>(first + v * kLanes + j) + in; };
+        TransposeLines<Stored>(weights, steps_from(in), panel + v, kStrandVectors);
       }
       for (int64_t group = 0; group < groups; ++group) {
-        MultiplyStrands(rows + group * a.ins + in, panel, steps_from(in),
-                        totals + group * kLanes * kOutVectors);
+        const int used = std::min<int64_t>(kTilesPerGroup, tiles - group * kTilesPerGroup);
+        MultiplyGroup(rows + group * p.ins + in, panel, steps_from(in), used, prefetcher,
+                      totals + group * kLanes * kStrandVectors);
       }
     }
-    const int64_t outs = std::min<int64_t>(kOutsPerTask, a.outs - first);
-    for (int64_t row = 0; row < count; ++row) {
-      const float* total = reinterpret_cast<const float*>(totals + row * kOutVectors);
-      float* y = a.y + places[row] * a.outs + first;
-      int64_t out = 0;
-      for (; out + kLanes <= outs; out += kLanes) {
-        Store(y + out, Load(total + out) + Load(a.bias + first + out));
-      }
-      for (; out < outs; ++out) y[out] = total[out] + a.bias[first + out];
+    for (int64_t row = 0; row < p.rows(); ++row) {
+      p.Finish(row, first, kStrandOuts, reinterpret_cast<float*>(totals + row * kStrandVectors), 1);
     }
   });
 }

@@ -1,64 +1,110 @@
-// What both forms of attention share: finding the keys to read, and weighing them.
+// What both forms of attention share: one head's keys and values, and which of them to read.
 #pragma once
 
-#include <algorithm>
 #include <cmath>
+#include <type_traits>
 
-#include "vectors.h"
+#include "elementwise.h"
 
 namespace jaxbart {
 
 constexpr float kLowestScore = -3e38f;  // Finite, or subtracting it from -inf would give NaN.
 
+// Queries come in groups, of four or of kLanes. The mask and the bias give, for one group and one
+// key, an entry for each of the group's queries, so that one load serves them all.
 struct AttentionArguments {
-  const float* query;       // [batch, heads, queries, width]
-  const void *key, *value;  // [batch, heads, keys, width]
-  const void* mask;         // [batch, groups, keys, queries of a group]
-  float* output;            // as `query`
-  int64_t batch, heads, queries, groups, keys, width;
+  const float* query;                    // [batch, queries, heads, width]
+  const void *key, *value;               // [batch, heads, keys, width]
+  const float *key_scale, *value_scale;  // [batch, heads, keys] for int8, and otherwise null
+  const bool* mask;                      // [batch, groups, keys, group_size]
+  const float* bias;                     // [batch or 1, heads, groups, keys, group_size], or null
+  float* output;                         // As `query`.
+  int64_t batch, heads, queries, keys, width, groups, group_size, bias_batch;
+};
 
-  // For each key, a word with a byte for each of the group's queries.
-  template <typename Word>
-  const Word* MaskOf(int64_t head, int64_t group) const {
-    return static_cast<const Word*>(mask) + (head / heads * groups + group) * keys;
+// The keys or the values of one head.
+template <typename Stored>
+struct HeadRows {
+  const Stored* rows;
+  const float* scales;
+  int64_t width;
+
+  const Stored* Row(int64_t key) const { return rows + key * width; }
+  float Scale(int64_t key) const { return std::is_same_v<Stored, int8_t> ? scales[key] : 1.0f; }
+  void Prefetch(int64_t key) const {
+    for (int64_t i = 0; i < width; i += kCacheLine / sizeof(Stored)) {
+      __builtin_prefetch(Row(key) + i);
+    }
   }
 };
 
-// The keys that a tile reads.
+// One head of one input, as seen by the queries from group `first_group` on.
+template <typename Stored>
+struct Head {
+  HeadRows<Stored> keys, values;
+  const bool* mask;
+  const float *bias, *query;
+  float* output;
+  int64_t queries, query_stride, group_stride;
+
+  [[gnu::always_inline]] Head(const AttentionArguments& a, int64_t input, int64_t head,
+                              int64_t first_group, int64_t width) {
+    const int64_t first_key = (input * a.heads + head) * a.keys;
+    auto rows = [&](const void* all, const float* scales) {
+      return HeadRows<Stored>{static_cast<const Stored*>(all) + first_key * width,
+                              scales ? scales + first_key : nullptr, width};
+    };
+    keys = rows(a.key, a.key_scale);
+    values = rows(a.value, a.value_scale);
+
+    group_stride = a.keys * a.group_size;
+    mask = a.mask + (input * a.groups + first_group) * group_stride;
+    const int64_t bias_head = input % a.bias_batch * a.heads + head;
+    bias = a.bias ? a.bias + (bias_head * a.groups + first_group) * group_stride : nullptr;
+
+    const int64_t first_query = first_group * a.group_size;
+    queries = a.queries - first_query;
+    query_stride = a.heads * width;
+    const int64_t place = (input * a.queries + first_query) * query_stride + head * width;
+    query = a.query + place;
+    output = a.output + place;
+  }
+
+  // Past the last query, that one is repeated, to fill a group.
+  const float* Query(int64_t q) const { return query + std::min(q, queries - 1) * query_stride; }
+  float* Output(int64_t q) const { return output + q * query_stride; }
+};
+
+// The keys that any of the queries at hand may see, in order.
 struct Visible {
   const int32_t* keys;
   int64_t count;
+
+  // Past the last key, that one is repeated.
+  int64_t operator[](int64_t k) const { return keys[std::min(k, count - 1)]; }
 };
 
 // Valid until this thread's next call.
-template <int kGroups, typename Word>
-Visible FindVisible(const Word* mask, int64_t total) {
-  static thread_local std::vector<int32_t> scratch;
-  int32_t* keys = Reserve(scratch, total);
+template <int kGroups, int kGroupSize>
+Visible FindVisible(const bool* mask, int64_t all_keys) {
+  using Word = std::conditional_t<kGroupSize == 4, uint32_t, uint64_t>;
+  static thread_local Scratch scratch;
+  int32_t* keys = scratch.Reserve<int32_t>(all_keys);
   int64_t count = 0;
-  for (int32_t key = 0; key < total; ++key) {
+  for (int32_t key = 0; key < all_keys; ++key) {
     Word seen = 0;
-    UNROLLED for (int group = 0; group < kGroups; ++group) seen |= mask[group * total + key];
+    UNROLLED for (int group = 0; group < kGroups; ++group) {
+      UNROLLED for (size_t i = 0; i < kGroupSize; i += sizeof(Word)) {
+        seen |= LoadAs<Word>(mask + (group * all_keys + key) * kGroupSize + i);
+      }
+    }
     keys[count] = key;
     count += seen != 0;
   }
   return {keys, count};
 }
 
-// e^x for x <= 0, as 2^n e^r with |r| <= ln(2) / 2; exactly 0 where float32 would underflow.
-inline Floats Exp(Floats x) {
-  const Bits exponent = WIDE(cvtps_epi32)(x * 1.44269504f);
-  const Floats n = WIDE(cvtepi32_ps)(exponent);
-  // ln(2) in two parts, the first short enough to multiply exactly.
-  Floats r = x - n * 0.693145751953125f - n * 1.42860682e-6f;
-  Floats series = Splat(1.0f / 5040);
-  UNROLLED for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
-    series = MultiplyAdd(series, r, Splat(term));
-  }
-  return x < -87.0f ? 0.0f : series * Floats((Integers(exponent) + 127) << 23);
-}
-
 // The best key weighs 1, so this only spares a query that sees nothing from 0 / 0.
-inline auto Divisor(auto total) { return total < 1.0f ? 1.0f : total; }
+inline float Divisor(float total) { return total < 1.0f ? 1.0f : total; }
 
 }  // namespace jaxbart

@@ -1,178 +1,105 @@
-// The int8 product of many rows: weights are turned into panels whose lanes run along the outputs.
+// The int8 product of many rows. Arithmetic is the limit, so each task first transposes its weights
+// into panels, and then no sum has to run across lanes.
 //
-// Only some of a core's vector units multiply, but all of them add. Winograd's inner product (1968)
-// trades half of the multiplications for additions,
+// Lanes run along the outputs, and each holds the weights of four neighbouring inputs, a quad:
 //
-//   x0 w0 + x1 w1 = (x0 + w1) (x1 + w0) - x0 x1 - w0 w1,
-//
-// where the last two terms, the excess, are summed once for each row and once for each output.
+//                  outs ->
+//   a panel        [====|====|====]      each step loads kPanelVectors vectors for one quad, copies
+//   quads |        [====|====|====]      each row's quad to all lanes, and adds their products to
+//         v         ...                  the kPanelRows * kPanelVectors sums, held in registers
 #pragma once
 
-#include "operands.h"
+#include "rounding.h"
 
 namespace jaxbart {
 
-constexpr int kPanelVectors = 2, kPanelOuts = kPanelVectors * kLanes;
-constexpr int kPanelsPerBlock = 2;
-constexpr int kQuads = Int8Math::kStep / 4;  // Groups of four inputs in a vector of a row.
-constexpr int kLinesPerStep = CeilDiv(kPanelOuts * Int8Math::kStep, 4 * kCacheLine);
+constexpr int kPanelRows = kRegisters == 32 ? 6 : 4, kPanelVectors = kRegisters / 8;
+constexpr int kPanelOuts = kPanelVectors * kLanes;
+constexpr int kQuadsPerBlock = kBlock / 4;
+// Each task reads all the rows. When they are many it takes more panels, as many as L2 holds well.
+constexpr int kManyRows = 128, kMostPanelBytes = 256 * 1024, kMostTaskOuts = 128;
 
-// Four inputs' weights for a vector of outputs, as two pairs of 16 bits in each lane.
-struct Quad {
-  Bits first, second;
-};
-
-// One span of inputs for kPanelOuts outputs.
-struct Panel {
-  Quad quads[kSpan / 4][kPanelVectors];
-  Integers excess[kPanelVectors];
-};
-
-inline Integers PairProducts(Bits a, Bits b) { return Integers(WIDE(madd_epi16)(a, b)); }
-
-// Each lane's bytes `kByte` and `kByte + 1`, widened.
-template <int kByte>
-inline Bits WidenPair(Bits bytes) {
-  constexpr uint32_t kFirstLane = (kByte << 8) + ((kByte + 1) << 24);
-  const auto lanes = Integers(Repeat(__m128(_mm_setr_epi32(0, 1, 2, 3))));
-  const Integers places = lanes * 0x04000400u + kFirstLane;
-  return WIDE(srai_epi16)(WIDE(shuffle_epi8)(bytes, Bits(places)), 8);
-}
-
-// Past the last of `outs` outputs, that one is repeated.
-inline void FillPanel(const int8_t* weights, int64_t ins, int64_t outs, int64_t span,
-                      Panel& panel) {
+// Writes the flipped weights of the outputs from `first` on as [quad][vector].
+inline void FillBytePanel(const Product& p, int64_t first, Integers* panel) {
   for (int v = 0; v < kPanelVectors; ++v) {
-    const __m128i* lines[kLanes];
-    for (int64_t lane = 0; lane < kLanes; ++lane) {
-      const int64_t out = std::min(v * kLanes + lane, outs - 1);
-      lines[lane] = reinterpret_cast<const __m128i*>(weights + out * ins);
+    const char* lines[kLanes];
+    UNROLLED for (int lane = 0; lane < kLanes; ++lane) {
+      lines[lane] = p.WeightsOf<char>(first + v * kLanes + lane);
     }
-    Integers excess = {};
-    for (int64_t step = 0; step < span / sizeof(__m128i); ++step) {
-      Bits bytes[4];
-      UNROLLED for (int j = 0; j < 4; ++j) bytes[j] = LoadFours(lines + j, step);
-      TransposeFours(bytes);
+    for (int64_t quad = 0; quad < p.ins / 4; quad += 4) {
+      Integers columns[4];
+      LoadColumns(lines, quad * 4, columns);
       UNROLLED for (int j = 0; j < 4; ++j) {
-        const Quad quad{WidenPair<0>(bytes[j]), WidenPair<2>(bytes[j])};
-        panel.quads[step * 4 + j][v] = quad;
-        excess += PairProducts(quad.first, quad.second);
+        panel[(quad + j) * kPanelVectors + v] = columns[j] ^ kWeightFlip;
       }
     }
-    panel.excess[v] = excess;
   }
 }
 
-// The excess of each row of a tile, over one span.
-inline void SumRowExcess(const Vector* x, int64_t span, uint32_t* excess) {
-  Integers sums[kTileRows] = {};
-  for (int64_t i = 0; i < span; i += Int8Math::kStep) {
-    UNROLLED for (int row = 0; row < kTileRows; ++row) {
-      const Bits pairs = Bits(x++->lanes);
-      sums[row] += PairProducts(pairs, WIDE(srli_epi64)(pairs, 32));
+// Multiplies up to kRows rows from `first` on by one panel, into `totals`, which is [row][stride].
+template <int kRows = kPanelRows>
+[[gnu::noinline]] void MultiplyBytePanel(const Product& p, const ByteRows<kPanelRows>& rows,
+                                         int64_t first, const Integers* panel,
+                                         Prefetcher& shared_prefetcher, Floats* totals,
+                                         int64_t stride) {
+  if constexpr (kRows > 1) {
+    if (p.rows() - first < kRows) {
+      return MultiplyBytePanel<kRows - 1>(p, rows, first, panel, shared_prefetcher, totals, stride);
     }
   }
-  _mm_storeu_si128(reinterpret_cast<__m128i*>(excess), SumEach(sums[0], sums[1], sums[2], sums[3]));
-}
-
-using PanelTotals = Floats[kTileRows][kPanelVectors];
-
-[[gnu::noinline]] inline Prefetcher MultiplyPanel(const Vector* x, const uint32_t* row_excess,
-                                                  const Panel& panel, int64_t span,
-                                                  Prefetcher prefetcher, PanelTotals& totals) {
-  Integers sums[kTileRows][kPanelVectors];
-  UNROLLED for (int row = 0; row < kTileRows; ++row) {
-    UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
-      sums[row][v] = -(panel.excess[v] + row_excess[row]);
-    }
+  Integers sums[kRows][kPanelVectors];
+  UNROLLED for (int row = 0; row < kRows; ++row) {
+    UNROLLED for (Integers& sum : sums[row]) sum = Splat(-rows.Excess(first + row));
   }
-  auto* quads = panel.quads;
-  for (int64_t i = 0; i < span; i += Int8Math::kStep, x += kTileRows) {
-    UNROLLED for (int line = 0; line < kLinesPerStep; ++line) prefetcher.Step();
-    UNROLLED for (int j = 0; j < kQuads; ++j, ++quads) {
-      Quad w[kPanelVectors];
-      UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
-        w[v] = (*quads)[v];
-        asm("" : "+v"(w[v].first), "+v"(w[v].second));  // One load for all rows.
-      }
-      UNROLLED for (int row = 0; row < kTileRows; ++row) {
-        const float* pairs = reinterpret_cast<const float*>(x + row) + 2 * j;
-        const Bits first = Bits(Splat(pairs[0]));
-        const Bits second = Bits(Splat(pairs[1]));
+  Prefetcher prefetcher = shared_prefetcher;  // A copy can stay in registers.
+  const ByteBlock<kPanelRows>*block = rows.Tile(first), *end = block + p.ins / kBlock;
+  for (; block < end; ++block) {
+#pragma GCC unroll 4
+    for (int quad = 0; quad < kQuadsPerBlock; ++quad, panel += kPanelVectors) {
+      prefetcher.Step();
+      Integers w[kPanelVectors];
+      UNROLLED for (int v = 0; v < kPanelVectors; ++v) w[v] = InRegister(panel[v]);
+      UNROLLED for (int row = 0; row < kRows; ++row) {
+        const Integers inputs = Splat(LoadAs<int32_t>(block->bytes[row] + 4 * quad));
+        const Integers multiplier = Splat(block->multipliers[row]);
         UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
-          sums[row][v] += PairProducts(WIDE(add_epi16)(first, w[v].second),
-                                       WIDE(add_epi16)(second, w[v].first));
-          asm("" : "+v"(sums[row][v]));  // Regrouped, the sums would not fit the registers.
+          sums[row][v] = AddByteProducts(sums[row][v], w[v], inputs, multiplier);
         }
       }
     }
   }
-  UNROLLED for (int row = 0; row < kTileRows; ++row) {
-    UNROLLED for (int v = 0; v < kPanelVectors; ++v) {
-      totals[row][v] += WIDE(cvtepi32_ps)(Bits(sums[row][v]));
-    }
-  }
-  return prefetcher;
-}
-
-inline void StoreTotals(const LinearArguments& a, const PackedRows& rows, int64_t tile,
-                        int64_t first_out, const PanelTotals& totals) {
-  for (int64_t row = 0; row < rows.RowsIn(tile); ++row) {
-    const float row_scale = rows.scales[tile * kTileRows + row];
-    float* y = a.y + rows.places[tile * kTileRows + row] * a.outs;
-    for (int64_t v = 0, out = first_out; v < kPanelVectors; ++v, out += kLanes) {
-      if (out + kLanes <= a.outs) {
-        const Floats scale = Load(a.scale + out) * row_scale;
-        Store(y + out, MultiplyAdd(totals[row][v], scale, Load(a.bias + out)));
-        continue;
-      }
-      for (int64_t o = out; o < a.outs; ++o) {
-        y[o] = std::fma(totals[row][v][o - out], a.scale[o] * row_scale, a.bias[o]);
-      }
-    }
+  shared_prefetcher = prefetcher;
+  UNROLLED for (int row = 0; row < kRows; ++row) {
+    UNROLLED for (int v = 0; v < kPanelVectors; ++v) totals[row * stride + v] = ToFloats(sums[row][v]);
   }
 }
 
-inline void MultiplyByInt8Panels(ffi::ThreadPool& pool, const LinearArguments& a,
-                                 const PackedRows& rows) {
-  const int64_t spans = CeilDiv(a.ins, kSpan);
-  auto length = [&](int64_t span) { return std::min<int64_t>(kSpan, a.ins - span * kSpan); };
-  auto inputs = [&](int64_t tile, int64_t span) {
-    return rows.Tile(tile) + span * (kSpan / Int8Math::kStep * kTileRows);
-  };
-  std::vector<uint32_t> all_excess(rows.tiles * spans * kTileRows);
-  auto excess = [&](int64_t tile, int64_t span) {
-    return &all_excess[(tile * spans + span) * kTileRows];
-  };
-  ParallelFor(pool, CeilDiv(rows.tiles, kTilesPerTask), [&](int64_t task) {
-    const int64_t end = std::min(rows.tiles, (task + 1) * kTilesPerTask);
-    for (int64_t tile = task * kTilesPerTask; tile < end; ++tile) {
-      for (int64_t s = 0; s < spans; ++s) SumRowExcess(inputs(tile, s), length(s), excess(tile, s));
-    }
-  });
+inline void MultiplyByInt8Panels(const ThreadPool& pool, const Product& p) {
+  const ByteRows<kPanelRows> rows(pool, p);
+  const int64_t panel_bytes = kPanelOuts * p.ins, panel_size = panel_bytes / kVectorBytes;
+  const int64_t most_panels = p.rows() < kManyRows ? 1 : kMostTaskOuts / kPanelOuts;
+  const int64_t panels = std::clamp<int64_t>(kMostPanelBytes / panel_bytes, 1, most_panels);
+  const int64_t task_outs = panels * kPanelOuts, task_vectors = panels * kPanelVectors;
+  const int64_t stride = CeilDiv(kPanelVectors * kVectorBytes, CeilDiv(p.rows(), kPanelRows));
 
-  const auto* weights = static_cast<const int8_t*>(a.weight);
-  constexpr int kOuts = kPanelsPerBlock * kPanelOuts;
-  ParallelFor(pool, CeilDiv(a.outs, kOuts), [&](int64_t block) {
-    const int64_t first = block * kOuts, end = std::min(first + kOuts, a.outs);
-    static thread_local std::vector<Panel> scratch;
-    Panel *const panels = Reserve(scratch, kPanelsPerBlock * spans), *panel = panels;
-    for (int64_t out = first; out < end; out += kPanelOuts) {
-      for (int64_t s = 0; s < spans; ++s) {
-        FillPanel(weights + out * a.ins + s * kSpan, a.ins, end - out, length(s), *panel++);
-      }
+  ParallelFor(pool, CeilDiv(p.outs, task_outs), [&](int64_t task) {
+    const int64_t first_out = task * task_outs;
+    const int64_t used = std::min(panels, CeilDiv(p.outs - first_out, kPanelOuts));
+    static thread_local Scratch scratch;
+    Integers* weights = scratch.Reserve<Integers>(panels * panel_size + kPanelRows * task_vectors);
+    Floats* totals = reinterpret_cast<Floats*>(weights + panels * panel_size);
+    for (int64_t i = 0; i < used; ++i) {
+      FillBytePanel(p, first_out + i * kPanelOuts, weights + i * panel_size);
     }
-    Prefetcher prefetcher{reinterpret_cast<const char*>(weights + end * a.ins),
-                          CeilDiv(kPanelOuts * Int8Math::kStep, kLinesPerStep * rows.tiles)};
-    for (int64_t tile = 0; tile < rows.tiles; ++tile) {
-      panel = panels;
-      for (int64_t out = first; out < end; out += kPanelOuts) {
-        PanelTotals totals = {};
-        for (int64_t s = 0; s < spans; ++s) {
-          prefetcher = MultiplyPanel(inputs(tile, s), excess(tile, s), *panel++, length(s),
-                                     prefetcher, totals);
-        }
-        StoreTotals(a, rows, tile, out, totals);
+    Prefetcher prefetcher{p.WeightsOf<char>(first_out + task_outs), stride};
+    for (int64_t first = 0; first < p.rows(); first += kPanelRows) {
+      for (int64_t i = 0; i < used; ++i) {
+        MultiplyBytePanel(p, rows, first, weights + i * panel_size, prefetcher,
+                          totals + i * kPanelVectors, task_vectors);
+      }
+      for (int64_t row = first; row < std::min(first + kPanelRows, p.rows()); ++row) {
+        const auto* sums = reinterpret_cast<const float*>(totals + (row - first) * task_vectors);
+        p.Finish(row, first_out, task_outs, sums, rows.Scale(row));
       }
     }
   });

@@ -1,4 +1,4 @@
-// y = x W^T * scale + bias, reading W as checkpoints store it, [out, in].
+// y = activation(x Wᵀ + bias), in the form that suits the number of rows.
 //
 // Floats are summed in one fixed order and integers exactly, so a row's result has the same bits
 // whatever other rows are in the call.
@@ -13,20 +13,23 @@
 namespace jaxbart {
 
 // Fewer rows would not repay the making of panels.
-constexpr int kLeastInt8PanelRows = 20, kLeastFloatPanelRows = 64;
+constexpr int kLeastInt8PanelRows = 32, kLeastFloatPanelRows = 48;
 
-template <typename Math>
-void Linear(ffi::ThreadPool& pool, const LinearArguments& a) {
-  const std::vector<int64_t> places = FindLiveRows(a);
-  if (places.empty()) return;
-  if constexpr (std::is_same_v<Math, Int8Math>) {
-    if (places.size() >= kLeastInt8PanelRows) {
-      return MultiplyByInt8Panels(pool, a, PackRows<Math>(pool, a, places));
-    }
-  } else if (places.size() >= kLeastFloatPanelRows) {
-    return MultiplyByFloatPanels<typename Math::Weight>(pool, a, places);
+// Multiplies those of `rows` rows that are `live`. The others cost nothing and come out as zeros.
+template <typename Weight>
+void Linear(const ThreadPool& pool, Product p, const bool* live, int64_t rows) {
+  for (int64_t row = 0; row < rows; ++row) {
+    if (live[row]) p.live.push_back(row);
+    else std::fill_n(p.y + row * p.outs, p.outs, 0.0f);
   }
-  MultiplyByDots<Math>(pool, a, PackRows<Math>(pool, a, places));
+  if (p.live.empty()) return;
+  if constexpr (std::is_same_v<Weight, int8_t>) {
+    if (p.rows() >= kLeastInt8PanelRows) MultiplyByInt8Panels(pool, p);
+    else MultiplyByDots<ByteDots>(pool, p);
+  } else {
+    if (p.rows() >= kLeastFloatPanelRows) MultiplyByFloatPanels<Weight>(pool, p);
+    else MultiplyByDots<FloatDots<Weight>>(pool, p);
+  }
 }
 
 }  // namespace jaxbart

@@ -1,31 +1,31 @@
-// A parallel loop on XLA's own thread pool, so that the kernels start no threads.
+// A parallel loop on borrowed threads: the kernels start none of their own.
 #pragma once
 
-#include <immintrin.h>
-
-#include <algorithm>
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <thread>
-#include <vector>
 
-#include "xla/ffi/api/ffi.h"
+#include "vectors.h"
 
 namespace jaxbart {
 
-namespace ffi = xla::ffi;
+struct ThreadPool {
+  int64_t threads;
+  std::function<void(std::function<void()>)> schedule;
+};
 
 // Calls body(0) ... body(tasks - 1). Each thread walks a run of its own, so that it reads memory
 // in order, and then helps with the others' runs. The caller works too and waits only for tasks
 // that have begun, so a busy pool costs speed but cannot deadlock.
 template <typename Body>
-void ParallelFor(ffi::ThreadPool& pool, int64_t tasks, const Body& body) {
-  const int64_t threads = std::min(pool.num_threads(), tasks);
+void ParallelFor(const ThreadPool& pool, int64_t tasks, const Body& body) {
+  const int64_t threads = std::min(pool.threads, tasks);
   if (threads <= 1) {
     for (int64_t task = 0; task < tasks; ++task) body(task);
     return;
   }
-  struct alignas(64) Run {
+  struct alignas(kCacheLine) Run {
     std::atomic<int64_t> claimed{0}, finished{0};
   };
   // Shared, because a helper may wake after the loop has returned. It then claims nothing.
@@ -41,14 +41,25 @@ void ParallelFor(ffi::ThreadPool& pool, int64_t tasks, const Body& body) {
     }
   };
   for (int64_t helper = 1; helper < threads; ++helper) {
-    pool.Schedule([work, helper] { work(helper); });
+    pool.schedule([work, helper] { work(helper); });
   }
   work(0);
   for (int64_t index = 0, spins = 0; index < threads; ++index) {
     while ((*runs)[index].finished < start(index + 1) - start(index)) {
-      ++spins < 4096 ? _mm_pause() : std::this_thread::yield();
+      ++spins < 4096 ? Pause() : std::this_thread::yield();
     }
   }
+}
+
+// Calls body(row) for each of `rows`, in tasks large enough to repay waking a thread.
+template <typename Body>
+void ParallelForRows(const ThreadPool& pool, int64_t rows, int64_t width, const Body& body) {
+  constexpr int64_t kElementsPerTask = 32768;
+  const int64_t rows_per_task = CeilDiv(kElementsPerTask, width);
+  ParallelFor(pool, CeilDiv(rows, rows_per_task), [&](int64_t task) {
+    const int64_t end = std::min(rows, (task + 1) * rows_per_task);
+    for (int64_t row = task * rows_per_task; row < end; ++row) body(row);
+  });
 }
 
 }  // namespace jaxbart

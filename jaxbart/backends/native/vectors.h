@@ -1,127 +1,162 @@
-// Vectors as wide as the build's target, AVX2 or AVX-512, and helpers that both kernels use.
+// Vectors as wide as the build's target. A vector has kLanes lanes of 32 bits, and arithmetic and
+// comparisons on it work lane by lane. Only x86.h and arm.h name a processor's instructions.
 #pragma once
 
-#include <immintrin.h>
-
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 #include <vector>
 
+#ifdef __aarch64__
+#include "arm.h"
+#else
+#include "x86.h"
+#endif
+
+// An array of vectors stays in registers only if every loop over it is unrolled.
+#ifdef __clang__
+#define UNROLLED _Pragma("unroll")
+#else
 #define UNROLLED _Pragma("GCC unroll 32")
+#endif
 
 namespace jaxbart {
 
-#ifdef __AVX512F__
-#define WIDE(intrinsic) _mm512_##intrinsic
-using Floats = __m512;
-using Bits = __m512i;
-using HalfBits = __m256i;
-using Integers = __v16su;  // Unsigned, so that sums may wrap around.
-constexpr int kRegisters = 32;
-
-inline Floats Repeat(__m128 four) { return _mm512_broadcast_f32x4(four); }
-
-// Four words from each of the places `lines[0]`, `lines[4]` and so on.
-inline Bits LoadFours(const __m128i* const* lines, int64_t at) {
-  const __m256i low = _mm256_loadu2_m128i(lines[4] + at, lines[0] + at);
-  const __m256i high = _mm256_loadu2_m128i(lines[12] + at, lines[8] + at);
-  return _mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1);
-}
-
-// Two vectors of 32-bit integers as one of 16-bit integers.
-inline Bits Narrow(Bits low, Bits high) {
-  return _mm512_permutexvar_epi64(Bits{0, 2, 4, 6, 1, 3, 5, 7}, _mm512_packs_epi32(low, high));
-}
-
-// Adds up a vector's groups of four lanes, neighbours first.
-inline __m128 SumFours(Floats v) {
-  const Floats pairs = v + _mm512_shuffle_f32x4(v, v, 0b10110001);
-  return _mm512_castps512_ps128(pairs) + _mm512_extractf32x4_ps(pairs, 2);
-}
-
-inline __m128i SumFours(Integers v) {
-  const __m256i half =
-      _mm256_add_epi32(_mm512_castsi512_si256(Bits(v)), _mm512_extracti64x4_epi64(Bits(v), 1));
-  return _mm_add_epi32(_mm256_castsi256_si128(half), _mm256_extracti128_si256(half, 1));
-}
-#else
-#define WIDE(intrinsic) _mm256_##intrinsic
-using Floats = __m256;
-using Bits = __m256i;
-using HalfBits = __m128i;
-using Integers = __v8su;
-constexpr int kRegisters = 16;
-
-inline Floats Repeat(__m128 four) { return _mm256_set_m128(four, four); }
-
-inline Bits LoadFours(const __m128i* const* lines, int64_t at) {
-  return _mm256_loadu2_m128i(lines[4] + at, lines[0] + at);
-}
-
-inline Bits Narrow(Bits low, Bits high) {
-  return _mm256_permute4x64_epi64(_mm256_packs_epi32(low, high), 0b11011000);
-}
-
-inline __m128 SumFours(Floats v) { return _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1); }
-
-inline __m128i SumFours(Integers v) {
-  return _mm_add_epi32(_mm256_castsi256_si128(Bits(v)), _mm256_extracti128_si256(Bits(v), 1));
-}
-#endif
-
 enum class Bfloat16 : uint16_t {};
 enum class Float16 : uint16_t {};
-constexpr int kLanes = sizeof(Floats) / sizeof(float);
 constexpr int kCacheLine = 64;
-
-// Wrapped, because std::vector would drop a bare vector's alignment.
-struct Vector {
-  Floats lanes;
-};
+constexpr int kVectorBytes = sizeof(Floats);
 
 constexpr int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-inline Floats Splat(float value) { return WIDE(set1_ps)(value); }
-inline Floats MultiplyAdd(Floats a, Floats b, Floats sum) { return WIDE(fmadd_ps)(a, b, sum); }
-inline void Store(float* place, Floats values) { WIDE(storeu_ps)(place, values); }
+inline Floats Splat(float value) { return value - Floats{}; }
+inline Integers Splat(int32_t value) { return value - Integers{}; }
+inline Floats ToFloats(Integers values) { return __builtin_convertvector(values, Floats); }
+inline Floats Abs(Floats values) { return Floats(Integers(values) & 0x7fffffff); }
+inline constexpr auto Add = [](auto a, auto b) { return a + b; };
+inline constexpr auto Max = [](auto a, auto b) { return a > b ? a : b; };
 
-inline HalfBits LoadHalf(const void* place) {
-  HalfBits half;
-  std::memcpy(&half, place, sizeof(half));
-  return half;
+// Memory is read and written at any alignment.
+template <typename Value>
+inline Value LoadAs(const void* place) {
+  Value value;
+  std::memcpy(&value, place, sizeof(value));
+  return value;
 }
 
-inline Floats Load(const float* values) { return WIDE(loadu_ps)(values); }
-inline Floats Load(const Float16* values) { return WIDE(cvtph_ps)(LoadHalf(values)); }
-inline Floats Load(const Bfloat16* values) {
-  return Floats(Integers(WIDE(cvtepu16_epi32)(LoadHalf(values))) << 16);
+inline void Store(void* place, auto value) { std::memcpy(place, &value, sizeof(value)); }
+
+// kLanes numbers as float32, however they are stored.
+inline Floats Load(const float* values) { return LoadAs<Floats>(values); }
+inline Floats Load(const Float16* values) { return WidenFloat16(values); }
+inline Floats Load(const Bfloat16* values) { return Floats(WidenUint16(values) << 16); }
+inline Floats Load(const int8_t* values) { return ToFloats(WidenInt8(values)); }
+
+// For the end of an array: only the first `count` lanes touch memory.
+inline Floats LoadUpTo(const float* values, int64_t count, float filler = 0) {
+  if (count >= kLanes) return Load(values);
+  Floats some = Splat(filler);
+  std::memcpy(&some, values, count * sizeof(float));
+  return some;
 }
 
-// The sum of each vector's lanes.
-template <typename Lanes>
-inline auto SumEach(Lanes a, Lanes b, Lanes c, Lanes d) {
-  auto add_neighbours = [](Lanes left, Lanes right) {
-    return Lanes(WIDE(shuffle_ps)(Floats(left), Floats(right), 0b10001000)) +
-           Lanes(WIDE(shuffle_ps)(Floats(left), Floats(right), 0b11011101));
+inline void StoreUpTo(float* place, int64_t count, Floats values) {
+  if (count >= kLanes) return Store(place, values);
+  std::memcpy(place, &values, count * sizeof(float));
+}
+
+// Lane i of the result is lane kSource(i) of `a` followed by `b`.
+template <int (*kSource)(int), typename Vector>
+inline Vector Shuffle(Vector a, Vector b) {
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) -> Vector {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, kSource(kLane)...);
+#else
+    return __builtin_shuffle(a, b, Integers{kSource(kLane)...});
+#endif
+  }(std::make_integer_sequence<int, kLanes>());
+}
+
+template <int kDistance>
+constexpr int Partner(int lane) {
+  return lane ^ kDistance;
+}
+
+// Shuffles within each group of four lanes are the cheapest. 0 to 3 pick from `a`, 4 to 7 from `b`.
+template <int... kPicks>
+constexpr int InFours(int lane) {
+  const int picks[] = {kPicks...}, pick = picks[lane % 4];
+  return lane / 4 * 4 + pick % 4 + pick / 4 * kLanes;
+}
+
+// Combines the lanes that are kDistance or more apart, nearest first, and gives each the result.
+template <int kDistance = 1, typename Vector>
+inline Vector Reduce(auto combine, Vector v) {
+  if constexpr (kDistance >= kLanes) return v;
+  else return Reduce<2 * kDistance>(combine, combine(v, Shuffle<Partner<kDistance>>(v, v)));
+}
+
+// The sums of four vectors' lanes, in each group of four lanes. Neighbours are added first.
+template <typename Vector>
+inline Vector SumEach(Vector a, Vector b, Vector c, Vector d) {
+  auto add_neighbours = [](Vector left, Vector right) {
+    // x86 has this shuffle for floats only.
+    return Vector(Shuffle<InFours<0, 2, 4, 6>>(Floats(left), Floats(right))) +
+           Vector(Shuffle<InFours<1, 3, 5, 7>>(Floats(left), Floats(right)));
   };
-  return SumFours(add_neighbours(add_neighbours(a, b), add_neighbours(c, d)));
+  return Reduce<4>(Add, add_neighbours(add_neighbours(a, b), add_neighbours(c, d)));
 }
 
-// Transposes each square of 4 x 4 words in four vectors.
-inline void TransposeFours(Bits* v) {
-  const Bits a = WIDE(unpacklo_epi32)(v[0], v[1]), b = WIDE(unpacklo_epi32)(v[2], v[3]);
-  const Bits c = WIDE(unpackhi_epi32)(v[0], v[1]), d = WIDE(unpackhi_epi32)(v[2], v[3]);
-  v[0] = WIDE(unpacklo_epi64)(a, b);
-  v[1] = WIDE(unpackhi_epi64)(a, b);
-  v[2] = WIDE(unpacklo_epi64)(c, d);
-  v[3] = WIDE(unpackhi_epi64)(c, d);
+inline FourFloats FirstFour(Floats v) { return LoadAs<FourFloats>(&v); }
+inline FourIntegers FirstFour(Integers v) { return LoadAs<FourIntegers>(&v); }
+
+// Reads four lanes' worth from each of kLanes lines, at `offset` bytes, and transposes them:
+// lane i of columns[j] is the j-th of line i.
+inline void LoadColumns(const char* const* lines, int64_t offset, Integers columns[4]) {
+  Integers v[4];
+  UNROLLED for (int j = 0; j < 4; ++j) v[j] = LoadFours(lines + j, offset);
+  const Integers a = Shuffle<InFours<0, 4, 1, 5>>(v[0], v[1]);
+  const Integers b = Shuffle<InFours<0, 4, 1, 5>>(v[2], v[3]);
+  const Integers c = Shuffle<InFours<2, 6, 3, 7>>(v[0], v[1]);
+  const Integers d = Shuffle<InFours<2, 6, 3, 7>>(v[2], v[3]);
+  columns[0] = Shuffle<InFours<0, 1, 4, 5>>(a, b);
+  columns[1] = Shuffle<InFours<2, 3, 6, 7>>(a, b);
+  columns[2] = Shuffle<InFours<0, 1, 4, 5>>(c, d);
+  columns[3] = Shuffle<InFours<2, 3, 6, 7>>(c, d);
 }
 
-// Working memory that only grows, so that a decoding step allocates and clears nothing.
-template <typename T>
-T* Reserve(std::vector<T>& scratch, size_t size) {
-  if (scratch.size() < size) scratch.resize(size);
-  return scratch.data();
+// Transposes the kLanes vectors that `row_at` gives, and hands each column to `take`.
+[[gnu::always_inline]] inline void Transpose(auto row_at, auto take) {
+  Floats square[kLanes];
+  const char* lines[kLanes];
+  UNROLLED for (int i = 0; i < kLanes; ++i) {
+    square[i] = row_at(i);
+    lines[i] = reinterpret_cast<const char*>(square + i);
+  }
+  UNROLLED for (int first = 0; first < kLanes; first += 4) {
+    Integers columns[4];
+    LoadColumns(lines, first * sizeof(float), columns);
+    UNROLLED for (int j = 0; j < 4; ++j) take(first + j, Floats(columns[j]));
+  }
 }
+
+// A thread's working memory. It only grows, so a decoding step allocates and clears nothing.
+class Scratch {
+ public:
+  // Valid until the next call.
+  template <typename Element>
+  Element* Reserve(int64_t count) {
+    const size_t needed = CeilDiv(count * sizeof(Element), kCacheLine);
+    if (lines_.size() < needed) lines_ = std::vector<Line>(needed);
+    return reinterpret_cast<Element*>(lines_.data());
+  }
+
+ private:
+  struct alignas(kCacheLine) Line {
+    char bytes[kCacheLine];
+  };
+  std::vector<Line> lines_;
+};
 
 }  // namespace jaxbart

@@ -1,0 +1,109 @@
+"""The kernels in `native/` as functions of arrays. They check nothing: `cpu.py` does that."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxbart.backends.build import target_name
+from jaxbart.backends.compiler import InstructionSet
+from jaxbart.config import Activation
+from jaxbart.functional.int8 import Int8Matrix, Quantized, RotatedMatrix
+
+# As `Activation` in elementwise.h numbers them.
+_ACTIVATIONS = {None: 0, "gelu": 1, "gelu_new": 2, "relu": 3, "silu": 4, "swish": 4}
+_QUARTET = 4
+
+
+def _floats(array: Array | None) -> Array:
+    """An empty array stands for none."""
+    return jnp.zeros(0, jnp.float32) if array is None else array.astype(jnp.float32)
+
+
+def _values_and_scale(matrix: Array | Quantized) -> tuple[Array, Array]:
+    values, scale = matrix if isinstance(matrix, Quantized) else (matrix, None)
+    return values, _floats(scale)
+
+
+def _result(*shape: int, dtype: Any = jnp.float32) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """Those of one instruction set, which `register_kernels` has registered."""
+
+    instructions: InstructionSet
+
+    def _kernel(self, name: str, results: Any) -> Callable[..., Any]:
+        # A search calls these under vmap, and they take any leading axes.
+        batching = "expand_dims" if name in ("log_sum_exp", "top_k") else None
+        return jax.ffi.ffi_call(target_name(name, self.instructions), results, vmap_method=batching)
+
+    def linear(
+        self,
+        x: Float[Array, "*rows in"],
+        weight: Float[Array, "out in"] | RotatedMatrix,
+        bias: Float[Array, " out"] | None,
+        live: Bool[Array, "*rows"],
+        activation: Activation | None,
+    ) -> Float[Array, "*rows out"]:
+        values, scale = _values_and_scale(weight)
+        arrays = _floats(x), values, scale, _floats(bias), live
+        call = self._kernel("linear", _result(*live.shape, len(values)))
+        return call(*arrays, activation=np.int32(_ACTIVATIONS[activation]))
+
+    def attention(
+        self,
+        query: Float[Array, "batch heads query width"],
+        key: Float[Array, "batch heads key width"] | Int8Matrix,
+        value: Float[Array, "batch heads key width"] | Int8Matrix,
+        visible: Bool[Array, "batch query key"],
+        bias: Float[Array, "#batch heads query key"] | None,
+    ) -> Float[Array, "batch heads query width"]:
+        queries = query.shape[-2]
+        group_size = _QUARTET if queries <= 2 * _QUARTET else self.instructions.lanes
+
+        def in_groups(array: Array) -> Float[Array, "*batch groups key group_size"]:
+            padding = [(0, 0)] * (array.ndim - 2) + [(0, -queries % group_size), (0, 0)]
+            shape = (*array.shape[:-2], -1, group_size, array.shape[-1])
+            return jnp.pad(array, padding).reshape(shape).swapaxes(-1, -2)
+
+        # These transposes cancel those that split and merge the heads.
+        query = _floats(query).swapaxes(1, 2)
+        attended: Array = self._kernel("attention", _result(*query.shape))(
+            query,
+            *_values_and_scale(key),
+            *_values_and_scale(value),
+            in_groups(visible),
+            _floats(None if bias is None else in_groups(bias)),
+        )
+        return attended.swapaxes(1, 2)
+
+    def normalize(
+        self,
+        x: Float[Array, "*rows width"],
+        residual: Float[Array, "*rows width"] | None,
+        scale: Float[Array, " width"],
+        bias: Float[Array, " width"] | None,
+        *,
+        centre: bool,
+        epsilon: float,
+    ) -> Float[Array, "*rows width"]:
+        call = self._kernel("normalize", _result(*x.shape))
+        arrays = map(_floats, (x, residual, scale, bias))
+        return call(*arrays, centre=np.bool_(centre), epsilon=np.float32(epsilon))
+
+    def log_sum_exp(self, x: Float[Array, "*rows size"]) -> Float[Array, "*rows"]:
+        return self._kernel("log_sum_exp", _result(*x.shape[:-1]))(_floats(x))
+
+    def top_k(
+        self, x: Float[Array, "*rows size"], k: int
+    ) -> tuple[Float[Array, "*rows k"], Int[Array, "*rows k"]]:
+        results = _result(*x.shape[:-1], k), _result(*x.shape[:-1], k, dtype=jnp.int32)
+        best, places = self._kernel("top_k", results)(_floats(x))
+        return best, places

@@ -1,0 +1,137 @@
+// Rows for int8 weights: rotated as the weights were (functional/int8.py), then rounded to bytes.
+#pragma once
+
+#include <bit>
+#include <cmath>
+
+#include "product.h"
+
+namespace jaxbart {
+
+constexpr int kBlock = 64;  // Inputs that are rotated together.
+constexpr int kBlockVectors = kBlock / kLanes;
+
+template <int kDistance>
+constexpr int SecondOfPair(int lane) {
+  return lane & kDistance ? lane + kLanes : lane;
+}
+
+// The stages of a Hadamard transform that stay within a vector: (a, b) becomes (a + b, a - b).
+template <int kDistance = 1>
+inline Floats RotateLanes(Floats v) {
+  if constexpr (kDistance >= kLanes) {
+    return v;
+  } else {
+    const Floats signs = Shuffle<SecondOfPair<kDistance>>(Splat(1.0f), Splat(-1.0f));
+    return RotateLanes<2 * kDistance>(MultiplyAdd(v, signs, Shuffle<Partner<kDistance>>(v, v)));
+  }
+}
+
+// Writes a block times the Hadamard matrix of ±1, which is 8 times the normalised one. Returns the
+// bits of the largest magnitude in each lane: they compare as the magnitudes do, with NaN on top.
+inline Integers RotateBlock(const float* block, Floats* rotated) {
+  Floats v[kBlockVectors];
+  UNROLLED for (int i = 0; i < kBlockVectors; ++i) v[i] = RotateLanes(Load(block + i * kLanes));
+  UNROLLED for (int stage = 0; stage < std::countr_zero(unsigned(kBlockVectors)); ++stage) {
+    UNROLLED for (int i = 0; i < kBlockVectors; ++i) {
+      const int partner = i ^ (1 << stage);
+      if (partner < i) continue;
+      const Floats a = v[i], b = v[partner];
+      v[i] = a + b;
+      v[partner] = a - b;
+    }
+  }
+  Integers peak = {};
+  UNROLLED for (int i = 0; i < kBlockVectors; ++i) {
+    rotated[i] = v[i];
+    peak = Max(peak, Integers(Abs(v[i])));
+  }
+  return peak;
+}
+
+inline float LargestMagnitude(Integers peak) {
+  return std::max(Floats(Reduce(Max, peak))[0], 1e-30f);
+}
+
+inline void RoundBlock(const Floats* rotated, float factor, int8_t* bytes) {
+  UNROLLED for (int i = 0; i < kBlockVectors; i += 4) {
+    auto round = [&](int j) { return Round(rotated[i + j] * factor); };
+    Store(bytes + i * kLanes, NarrowToBytes(round(0), round(1), round(2), round(3)));
+  }
+}
+
+// A row after rotating, in this thread's working memory.
+struct RotatedRow {
+  Floats* values;
+  Integers* peaks;  // Of each block.
+  float largest;
+
+  RotatedRow(const float* row, int64_t blocks) {
+    static thread_local Scratch scratch;
+    values = scratch.Reserve<Floats>(blocks * (kBlockVectors + 1));
+    peaks = reinterpret_cast<Integers*>(values + blocks * kBlockVectors);
+    Integers peak = {};
+    for (int64_t b = 0; b < blocks; ++b) {
+      peak = Max(peak, peaks[b] = RotateBlock(row + b * kBlock, values + b * kBlockVectors));
+    }
+    largest = LargestMagnitude(peak);
+  }
+};
+
+// One block of each of a tile's rows. A rotated input is about byte * multiplier * its row's scale.
+// Multipliers are 1 where bytes can use all 8 bits. Elsewhere they are small whole numbers, so a
+// block of small inputs is rounded more finely, and sums stay exact.
+template <int kRows>
+struct alignas(kVectorBytes) ByteBlock {
+  int8_t bytes[kRows][kBlock];
+  int32_t multipliers[kRows];  // In both halves, as AddByteProducts takes them.
+};
+
+// The live rows as bytes, in tiles of kRows. The rest of a short last tile holds anything.
+template <int kRows>
+class ByteRows {
+ public:
+  ByteRows(const ThreadPool& pool, const Product& p)
+      : blocks_(p.ins / kBlock), scales_(p.rows()), excess_(p.rows()) {
+    static thread_local Scratch scratch;
+    tiles_ = scratch.Reserve<ByteBlock<kRows>>(CeilDiv(p.rows(), kRows) * blocks_);
+    ParallelForRows(pool, p.rows(), p.ins, [&](int64_t row) { RoundRow(p.Row(row), row); });
+  }
+
+  // The tile that begins with row `first`.
+  const ByteBlock<kRows>* Tile(int64_t first) const { return tiles_ + first / kRows * blocks_; }
+  float Scale(int64_t row) const { return scales_[row]; }
+  // What flipping the weights adds to each of a row's sums: its product with flipped zeros.
+  int32_t Excess(int64_t row) const { return excess_[row]; }
+
+ private:
+  [[gnu::flatten]] void RoundRow(const float* inputs, int64_t row) {
+    const RotatedRow rotated(inputs, blocks_);
+    const float unit = rotated.largest / (kLargestInput * kLargestMultiplier);
+    Integers excess = {};
+    for (int64_t b = 0; b < blocks_; ++b) {
+      ByteBlock<kRows>& block = tiles_[row / kRows * blocks_ + b];
+      int32_t multiplier = 1;
+      if constexpr (kLargestMultiplier > 1) {
+        const float share = LargestMagnitude(rotated.peaks[b]) / rotated.largest;
+        if (share > 0) multiplier = std::ceil(share * kLargestMultiplier);
+      }
+      int8_t* bytes = block.bytes[row % kRows];
+      RoundBlock(rotated.values + b * kBlockVectors, 1 / (unit * multiplier), bytes);
+      const Integers both_halves = Splat(block.multipliers[row % kRows] = multiplier * 0x10001);
+      UNROLLED for (int i = 0; i < kBlock; i += kVectorBytes) {
+        excess =
+            AddByteProducts(excess, Splat(kWeightFlip), LoadAs<Integers>(bytes + i), both_halves);
+      }
+    }
+    scales_[row] = unit / 8;
+    excess_[row] = Reduce(Add, excess)[0];
+  }
+
+  int64_t blocks_;
+  ByteBlock<kRows>* tiles_;
+  std::vector<float> scales_;
+  std::vector<int32_t> excess_;
+};
+
+}  // namespace jaxbart

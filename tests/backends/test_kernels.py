@@ -1,0 +1,180 @@
+"""Each build that this processor can run, against NumPy in float64."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import linalg, special
+
+from jaxbart.backends.build import register_kernels, supported_instruction_sets
+from jaxbart.backends.compiler import find_compiler
+from jaxbart.backends.kernels import Kernels
+from jaxbart.functional.int8 import RotatedMatrix, quantize
+from tests.support import normal
+
+PRECISIONS = ["float32", "float16", "bfloat16", "int8"]
+HADAMARD = linalg.hadamard(64) / 8
+few_examples = settings(max_examples=4)  # Each shape is compiled.
+
+
+@pytest.fixture(scope="module", params=supported_instruction_sets(), ids=lambda each: each.name)
+def kernels(request):
+    if not find_compiler():
+        pytest.skip("the kernels need a C++ compiler")
+    assert register_kernels(request.param)
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield Kernels(request.param)
+
+
+def rotated(x):
+    return (x.reshape(-1, 64) @ HADAMARD).reshape(x.shape)
+
+
+def stored(weight, precision):
+    """`weight` in `precision`, and the exact matrix that this stands for."""
+    if precision != "int8":
+        return weight.astype(precision), weight.astype(precision).astype(np.float64)
+    values, scale = quantize(np.float32(rotated(weight)))
+    return RotatedMatrix(values, scale), rotated(values * np.float64(scale))
+
+
+def product(kernels, x, weight, bias=None, live=None, activation=None):
+    live = np.ones(len(x), bool) if live is None else live
+    linear = jax.jit(kernels.linear, static_argnums=4)
+    return np.asarray(linear(x, weight, bias, live, activation))
+
+
+def exact_in_bytes(rows, ins):
+    """Rows that rotate to multiples of a scale, which 7 bits and 8 bits both round exactly."""
+    signs = np.random.default_rng(rows).integers(-1, 2, (rows, ins))
+    signs[:, ::64] = 1
+    return np.float32(rotated(signs * np.linspace(0.5, 2, rows)[:, None]))
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@few_examples
+@given(rows=st.integers(1, 70), blocks=st.sampled_from([1, 3, 17]), outs=st.integers(1, 150))
+@example(rows=201, blocks=64, outs=197)
+@example(rows=7, blocks=33, outs=53)
+def test_products_agree_with_numpy_and_skip_dead_rows(kernels, precision, rows, blocks, outs):
+    ins = 64 * blocks
+    x = exact_in_bytes(rows, ins) if precision == "int8" else normal(0, rows, ins)
+    live, bias = normal(rows, rows) > -1, normal(2, outs)
+    weight, exact = stored(normal(1, outs, ins) / np.float32(ins**0.5), precision)
+    expected = (x @ exact.T + bias) * live[:, None]
+    assert_allclose(product(kernels, x, weight, bias, live), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_a_rows_bits_do_not_depend_on_the_other_rows(kernels, precision):
+    x, (weight, _) = normal(0, 211, 2112), stored(normal(1, 50, 2112), precision)
+    together = product(kernels, x, weight, activation="gelu")
+    for rows in (slice(3, 4), slice(5, 8), slice(100, 109), slice(30, 63), slice(9, 99)):
+        live = np.zeros(len(x), bool)
+        live[rows] = True
+        assert_array_equal(product(kernels, x, weight, None, live, "gelu")[rows], together[rows])
+
+
+def test_every_float16_weight_gives_the_bits_that_float32_does(kernels):
+    weight = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    weight, x = weight[np.isfinite(weight)].reshape(-1, 32), normal(0, 5, 32)
+    assert_array_equal(product(kernels, x, weight), product(kernels, x, np.float32(weight)))
+
+
+@pytest.mark.parametrize("copies", [1, 16], ids=["few rows", "many rows"])
+def test_byte_products_never_saturate_and_keep_nan(kernels, copies):
+    ins = 2**15
+    weight = RotatedMatrix(np.int8([[127], [-127]]).repeat(ins, 1), np.ones((2, 1), np.float32))
+    x = np.float32(rotated(np.array([[1], [-1], [0], [1]]).repeat(ins, 1)))
+    x[3, 5] = np.nan
+    expected = np.outer([1, -1, 0, np.nan] * copies, [127, -127]) * ins
+    assert_allclose(product(kernels, np.tile(x, (copies, 1)), weight), expected, rtol=1e-5)
+
+
+def test_rounding_rows_with_outliers_loses_a_fraction_of_what_plain_int8_does(kernels):
+    x, (weight, exact) = normal(0, 64, 1024), stored(normal(1, 50, 1024), "int8")
+    x[:, 700] = 100
+    plain = np.multiply(*quantize(x)) @ exact.T
+    errors = [np.std(y - x @ exact.T) for y in (product(kernels, x, weight), plain)]
+    assert errors[0] < errors[1] / 5
+
+
+@pytest.mark.parametrize(
+    ("activation", "exact"),
+    [
+        ("gelu", lambda x: x * special.ndtr(x)),
+        (
+            "gelu_new",
+            lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+        ),
+        ("relu", lambda x: np.maximum(x, 0)),
+        ("silu", lambda x: x * special.expit(x)),
+    ],
+)
+def test_activations_have_the_precision_of_float32(kernels, activation, exact):
+    inputs = np.float32([*np.linspace(-12, 12, 10_001), -1e4, 1e4, -100, 100, np.nan])
+    zeros = np.zeros((len(inputs), 16), np.float32)
+    found = product(kernels, zeros[:1], zeros, inputs, activation=activation)[0]
+    assert_allclose(found, exact(np.float64(inputs)), rtol=3e-7, atol=1.5e-7)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "int8"])
+@few_examples
+@given(
+    queries=st.integers(1, 60),
+    keys=st.integers(1, 100),
+    width=st.sampled_from([16, 48, 64, 128]),
+    biases=st.integers(0, 2),
+)
+@example(queries=49, keys=33, width=256, biases=1)
+@example(queries=7, keys=130, width=112, biases=2)
+@example(queries=4, keys=65, width=64, biases=0)
+def test_attention_agrees_with_float64(kernels, precision, queries, keys, width, biases):
+    query, visible = 4 * normal(0, 2, 3, queries, width), normal(keys, 2, queries, keys) > 0
+    bias = normal(3, biases, 3, queries, keys) if biases else None
+    narrow = quantize if precision == "int8" else lambda x: x.astype(precision)
+    memory = [narrow(x) for x in normal(1, 2, 2, 3, keys, width)]
+    key, value = (np.float64(np.multiply(*x) if precision == "int8" else x) for x in memory)
+    scores = query @ key.swapaxes(-1, -2) / np.sqrt(width) + (bias if biases else 0)
+    weights = np.exp(scores) * visible[:, None]
+    weights /= np.maximum(weights.sum(-1, keepdims=True), 1e-300)
+    found = jax.jit(kernels.attention)(query, *memory, visible, bias)
+    assert_allclose(found, weights @ value, atol=3e-5)
+
+
+@pytest.mark.parametrize(("some", "all_queries"), [(1, 8), (9, 30)])
+def test_attention_never_reads_hidden_keys_and_they_change_no_bits(kernels, some, all_queries):
+    def attend(query, key, value, seen):
+        visible = np.broadcast_to(seen, (1, query.shape[2], len(seen)))
+        return jax.jit(kernels.attention)(query, key, value, visible, None)
+
+    query, (key, value) = normal(0, 1, 2, all_queries, 16), normal(1, 2, 1, 2, 90, 16)
+    seen = normal(2, 90) > 0
+    compact = attend(query[:, :, :some], key[:, :, seen], value[:, :, seen], seen[seen])
+    key[:, :, ~seen] = value[:, :, ~seen] = np.nan
+    assert_array_equal(attend(query, key, value, seen)[:, :, :some], compact)
+
+
+@pytest.mark.parametrize("centre", [True, False], ids=["layer", "rms"])
+def test_norms_agree_with_float64(kernels, centre):
+    x, (scale, bias) = 3 + normal(0, 700, 48), normal(2, 2, 48)
+    centred = np.float64(x) - centre * x.mean(-1, keepdims=True, dtype=np.float64)
+    expected = centred / np.sqrt((centred**2).mean(-1, keepdims=True) + 0.1) * scale
+    found = kernels.normalize(x, None, scale, bias if centre else None, centre=centre, epsilon=0.1)
+    assert_allclose(found, expected + centre * bias, atol=5e-6)
+
+
+@few_examples
+@given(size=st.integers(9, 3000), k=st.integers(1, 9))
+@example(size=50_265, k=8)
+def test_a_pass_over_the_vocabulary_agrees_with_jax_even_on_ties_and_bans(kernels, size, k):
+    scores = (10 * normal(size, 2, 3, size)).round()
+    scores[0, 0, 3:] = scores[0, 1] = scores[1, 0, ::2] = -np.inf
+    best, total = jax.jit(jax.vmap(lambda x: (kernels.top_k(x, k), kernels.log_sum_exp(x))))(scores)
+    assert_array_equal(best, jax.lax.top_k(jnp.asarray(scores), k))
+    assert_allclose(total, special.logsumexp(np.float64(scores), -1), atol=1e-5)
