@@ -10,7 +10,7 @@ from jaxbart.errors import JaxbartError, blamed_on
 from jaxbart.files.records import Record
 from jaxbart.tasks.answer import Answerer
 from jaxbart.tasks.classify import Classifier
-from jaxbart.tasks.generation import Generation
+from jaxbart.tasks.documents import generation_task
 from jaxbart.tasks.runtime import Runtime
 from jaxbart.tasks.score import Scorer
 from jaxbart.tasks.task import Task, configured
@@ -26,14 +26,22 @@ _FITTING = {
 }
 
 
-def chosen_metrics(runtime: Runtime, asked: Sequence[str]) -> list[str]:
+def chosen_metrics(runtime: Runtime, asked: Sequence[str], long: str | None = None) -> list[str]:
+    """Those `asked` for, if they fit the model and `long`; by default the usual ones that do."""
     runtime.require_head("evaluate", "language", "classifier", "span")
     config, fitting = runtime.config, _FITTING[runtime.config.head]
     for name in set(asked) - set(fitting):
         raise JaxbartError(f"This model cannot be measured by {name}; use {' or '.join(fitting)}.")
     if config.head != "language":
         return list(asked) or fitting[:1]
-    return list(asked) or (fitting[:3] if config.has_encoder else ["perplexity"])
+    if not config.has_encoder:
+        return list(asked) or ["perplexity"]
+    if long == "chunk" and "perplexity" in asked:
+        raise JaxbartError(
+            "A target's perplexity needs its whole source at once; use --long truncate, or leave "
+            "out --metric perplexity."
+        )
+    return list(asked) or fitting[: 2 if long == "chunk" else 3]
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,8 @@ class Evaluation:
     watch: Watch
 
     def measure(self, names: Sequence[str]) -> dict[str, Any]:
+        # Scoring is quick and checks the references too, so it goes before any generating.
+        scored = {"perplexity": self._perplexity()} if "perplexity" in names else {}
         found = {}
         if compared := [name for name in names if name != "perplexity"]:
             references = metrics.references_of(self.records, are_answers="squad" in names)
@@ -54,7 +64,7 @@ class Evaluation:
                     self._labels(*row) for row in zip(self.records, references, strict=True)
                 ]
             found = metrics.compare(compared, self._outputs(), references)
-        return found | ({"perplexity": self._perplexity()} if "perplexity" in names else {})
+        return found | scored
 
     def _labels(self, record: Record, given: list[str]) -> list[str]:
         with blamed_on(record.place):
@@ -71,7 +81,7 @@ class Evaluation:
             return [x.answer for x in self._run(answerer, inputs, "Answering")]
         return [
             x.text.strip()
-            for x in self._run(Generation(runtime, **self.options), inputs, "Generating")
+            for x in self._run(generation_task(runtime, **self.options), inputs, "Generating")
         ]
 
     def _perplexity(self) -> float:
@@ -81,9 +91,8 @@ class Evaluation:
             references = metrics.references_of(self.records, are_answers=False)
             inputs = [(text, golds[0]) for text, golds in zip(inputs, references, strict=True)]
         long = self.options.get("long", "error" if self.runtime.config.has_encoder else "chunk")
-        scored = self._run(
-            Scorer(self.runtime, long=long, task=self.options.get("task")), inputs, "Scoring"
-        )
+        settings = {name: x for name, x in self.options.items() if name in ("task", "batch_size")}
+        scored = self._run(Scorer(self.runtime, long=long, **settings), inputs, "Scoring")
         return math.exp(-sum(x.score for x in scored) / max(sum(len(x.tokens) for x in scored), 1))
 
     def _run(self, task: Task[Any, Any], inputs: Sequence[Any], stage: str) -> list[Any]:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from jaxbart.analysis import scripts
 from jaxbart.errors import JaxbartError, blamed_on
 from jaxbart.files.records import Record, label_name
 from jaxbart.tokenize.sentences import split_sentences
@@ -46,22 +47,29 @@ def known_label(label: str, labels: Sequence[str]) -> str:
 
 
 def rouge(outputs: Sequence[str], references: References) -> dict[str, Any]:
-    """Stemmed F-measures against the best reference. rougeLsum is the papers' ROUGE-L."""
+    """F-measures against the best reference. rougeLsum is the papers' ROUGE-L.
+
+    Words are the usual stemmed ones of a to z, unless that would lose much of some reference.
+    """
     from rouge_score.rouge_scorer import RougeScorer
 
     def by_line(text: str) -> str:
         return "\n".join(sentence.strip() for sentence in split_sentences(text))
 
-    scorer = RougeScorer(_ROUGES, use_stemmer=True)
+    is_usual = all(scripts.is_mostly_ascii(gold) for golds in references for gold in golds)
+    tokenizer = None if is_usual else scripts.UnicodeWords()
+    scorer = RougeScorer(_ROUGES, use_stemmer=True, tokenizer=tokenizer)
     pairs = zip(outputs, references, strict=True)
     scores = [scorer.score_multi(list(map(by_line, golds)), by_line(x)) for x, golds in pairs]
-    return {name: 100 * statistics.fmean(x[name].fmeasure for x in scores) for name in _ROUGES}
+    means = {name: 100 * statistics.fmean(x[name].fmeasure for x in scores) for name in _ROUGES}
+    return means if is_usual else means | {"rouge_tokenizer": "unicode"}
 
 
 def bleu(outputs: Sequence[str], references: References) -> dict[str, Any]:
     from sacrebleu.metrics.bleu import BLEU
 
-    metric, most = BLEU(force=True), max(map(len, references))
+    tokenizer = scripts.bleu_tokenizer([gold for golds in references for gold in golds])
+    metric, most = BLEU(force=True, tokenize=tokenizer), max(map(len, references))
     streams: Any = [[x[i] if i < len(x) else None for x in references] for i in range(most)]
     score = metric.corpus_score(outputs, streams).score
     return {"bleu": score, "bleu_signature": str(metric.get_signature())}
@@ -86,7 +94,7 @@ def squad(outputs: Sequence[str], references: References) -> dict[str, Any]:
 
 def _words(text: str) -> list[str]:
     bare = text.lower().translate(str.maketrans("", "", string.punctuation))
-    return re.sub(r"\b(an?|the)\b", " ", bare).split()
+    return re.sub(r"\b(an?|the)\b", " ", scripts.spaced(bare)).split()
 
 
 def _f1(found: list[str], wanted: list[str]) -> float:

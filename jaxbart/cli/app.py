@@ -9,13 +9,13 @@ from typing import Annotated
 import typer
 
 from jaxbart import __version__
-from jaxbart.cli import evaluate, info, tasks, trace, train
+from jaxbart.cli import evaluate, generate, info, notices, tasks, trace, train
 from jaxbart.errors import JaxbartError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (
-    tasks.summarize,
-    tasks.generate,
+    generate.summarize,
+    generate.generate,
     tasks.fill_mask,
     tasks.classify,
     tasks.answer,
@@ -50,6 +50,7 @@ def _root(
 
 def main() -> None:
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    notices.show_log()
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     if sys.argv[1:] == ["--help"]:
         app.rich_markup_mode = None  # Rich is slow to import, and this page has no panels to draw.

@@ -20,7 +20,11 @@ def progress_bar() -> "Progress":
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    console = Console(stderr=True)
+    class KeepsCursor(Console):
+        def show_cursor(self, show: bool = True) -> bool:
+            return False  # After Ctrl-C or a kill, nothing would bring a hidden one back.
+
+    console = KeepsCursor(stderr=True)
     return Progress(
         *Progress.get_default_columns(),
         MofNCompleteColumn(),

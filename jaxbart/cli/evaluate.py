@@ -7,10 +7,19 @@ from typing import Annotated, Any, Literal
 from jaxbart.cli import flags as groups
 from jaxbart.cli import startup
 from jaxbart.cli.display import with_progress
-from jaxbart.cli.flags import LONG_HELP, Files, TaskName, io_flag, model_flag, task_flag, with_flags
+from jaxbart.cli.flags import (
+    LONG_HELP,
+    Files,
+    TaskName,
+    io_flag,
+    model_flag,
+    pop_read_options,
+    task_flag,
+    with_flags,
+)
 from jaxbart.errors import JaxbartError, require_choice
 from jaxbart.files.records import Record, read_records
-from jaxbart.files.rows import Field
+from jaxbart.files.rows import Field, field_or_default
 from jaxbart.files.text import require_readable
 
 _METRICS = ("rouge", "bleu", "perplexity", "accuracy", "squad")
@@ -28,7 +37,9 @@ def _running(
 ) -> None: ...
 
 
-@with_flags(_running, groups.loading, groups.batching, groups.decoding)
+@with_flags(
+    _running, groups.reading, groups.tokenizing, groups.loading, groups.batching, groups.decoding
+)
 def evaluate(
     files: Files,
     model: Annotated[str | None, model_flag("A Hub name or a folder.")] = None,
@@ -54,9 +65,10 @@ def evaluate(
         )
     for path in files:
         require_readable(path)
+    options = pop_read_options(flags)
 
     def read(*fields: Field) -> list[Record]:
-        return [record for path in files for record in read_records(path, *fields)]
+        return [record for path in files for record in read_records(path, *fields, options=options)]
 
     if prediction_field:
         from jaxbart.analysis.metrics import compare, references_of
@@ -73,14 +85,19 @@ def evaluate(
         from jaxbart.analysis.evaluate import Evaluation, chosen_metrics
 
         runtime = startup.load_runtime(flags | {"model": model})
-        names, (source, pair, target) = chosen_metrics(runtime, names), _FIELDS[runtime.config.head]
+        names, (source, pair, target) = (
+            chosen_metrics(runtime, names, flags.get("long")),
+            _FIELDS[runtime.config.head],
+        )
         if not runtime.config.has_encoder and names == ["perplexity"] and not target_field:
-            fields = [Field(source_field or "text", "--source-field")]
+            fields = [field_or_default(source_field, "text", "--source-field")]
         else:
             fields = [Field(source_field or source, "--source-field")]
             fields += [Field(x, "--pair-field") for x in [pair_field or pair] if x]
             fields += [Field(target_field or target, "--target-field", is_text=False)]
         records = read(*fields)
         watch = partial(with_progress, total=len(records))
-        found = Evaluation(runtime, records, startup.task_settings(flags), watch).measure(names)
+        evaluation = Evaluation(runtime, records, startup.task_settings(flags), watch)
+        with startup.interruptible():
+            found = evaluation.measure(names)
     print(json.dumps({"rows": len(records)} | found))

@@ -23,6 +23,9 @@ def info(
     revision: Annotated[
         str | None, typer.Option(help="A branch, tag or commit on the Hub.")
     ] = None,
+    subfolder: Annotated[
+        str | None, typer.Option(help="The folder inside it with the model.")
+    ] = None,
     format: Annotated[Literal["text", "jsonl"], typer.Option(help="How to print.")] = "text",
 ) -> None:
     """Print a model's parameters, FLOPs, and memory for weights and cache."""
@@ -33,7 +36,7 @@ def info(
     if model in PRESETS and not Path(model).is_dir():
         config = PRESETS[model]
     else:
-        config = read_settings(locate(model, revision, weights=False)).config
+        config = read_settings(locate(model, revision, subfolder=subfolder, weights=False)).config
     length = config.max_position_embeddings if length is None else length
     target_length = length if target_length is None else target_length
     costs = estimate_costs(config, precision, batch_size, length, target_length, num_beams)

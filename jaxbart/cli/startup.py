@@ -1,8 +1,15 @@
 """Bring in JAX and a model, once a command has checked all that it can without them."""
 
+import functools
+import signal
+import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from jaxbart.cli.notices import CompileNotice
 from jaxbart.host import compiled_code_folder
 
 if TYPE_CHECKING:
@@ -11,9 +18,12 @@ if TYPE_CHECKING:
 LOADING_FLAGS = ("model", "precision", "revision", "subfolder", "special_tokens")
 
 
+@functools.cache
 def keep_compiled_programs() -> None:
+    """Keep them for the next run, and say so when compiling one is slow."""
     import jax
 
+    CompileNotice().listen()
     try:
         if not jax.config.jax_compilation_cache_dir:
             jax.config.update("jax_compilation_cache_dir", str(compiled_code_folder() / "programs"))
@@ -21,6 +31,12 @@ def keep_compiled_programs() -> None:
     except OSError as error:
         message = f"Compiled programs will not be kept ({error}); set JAXBART_CACHE to a folder."
         warnings.warn(message, stacklevel=1)
+
+
+def model_folder(flags: dict[str, Any]) -> Path:
+    from jaxbart.hub.locate import locate
+
+    return locate(flags["model"], flags.get("revision"), subfolder=flags.get("subfolder"))
 
 
 def load_runtime(flags: dict[str, Any]) -> "Runtime":
@@ -34,3 +50,20 @@ def load_runtime(flags: dict[str, Any]) -> "Runtime":
 
 def task_settings(flags: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if name not in LOADING_FLAGS}
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Let Ctrl-C end the process at once, as a kill does, which a job's journal survives.
+
+    Python's own handler would wait for the compiled program that is running, perhaps for minutes.
+    """
+    is_usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    if not (is_usual and threading.current_thread() is threading.main_thread()):
+        yield
+        return
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)

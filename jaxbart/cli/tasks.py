@@ -1,14 +1,11 @@
-"""The commands that read rows of text and give a result for each."""
+"""The commands that fill, label, search, embed or score each row of text."""
 
-from collections.abc import Iterable
 from dataclasses import asdict
-from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
-from jaxbart.cli import flags as groups
-from jaxbart.cli.display import print_stream
 from jaxbart.cli.flags import (
     JOB_FLAGS,
+    LONG_HELP,
     AnyLong,
     CutOrRefuse,
     Files,
@@ -20,73 +17,10 @@ from jaxbart.cli.flags import (
     task_flag,
     with_flags,
 )
+from jaxbart.cli.generate import BART_CNN
 from jaxbart.cli.job import Job, Shown
 from jaxbart.errors import JaxbartError
 from jaxbart.files.rows import Field, field_or_default
-
-if TYPE_CHECKING:
-    from jaxbart.tasks.results import Result
-
-_BART_CNN = "facebook/bart-large-cnn"
-
-
-def _generating(
-    field: TextField = None,
-    log_probs: Annotated[bool, io_flag("Add each token's log-probability to JSONL.")] = False,
-    stream: Annotated[bool, io_flag("Print text as it is generated; one beam.")] = False,
-    model: ModelName = _BART_CNN,
-) -> None: ...
-
-
-@with_flags(_generating, *JOB_FLAGS, groups.decoding)
-def summarize(files: Files, long: AnyLong = "chunk", **flags: Any) -> None:
-    """Summarise texts of any length, with the checkpoint's settings for summaries."""
-    _generate(files, long=long, task="summarization", **flags)
-
-
-@with_flags(_generating, *JOB_FLAGS, groups.decoding)
-def generate(files: Files, long: AnyLong = "error", task: TaskName = None, **flags: Any) -> None:
-    """Translate, rewrite or continue texts, with the model's general decoding settings."""
-    _generate(files, long=long, task=task, **flags)
-
-
-def _generate(
-    files: list[str], field: str | None = None, *, log_probs: bool, stream: bool, **flags: Any
-) -> None:
-    job = Job("generate", files, [field_or_default(field, "text")], flags, log_probs=log_probs)
-    if stream and (job.as_jsonl or job.output):
-        raise JaxbartError("--stream prints plain text; leave out --format jsonl and --output.")
-    if log_probs and not job.as_jsonl:
-        raise JaxbartError("--log-probs needs --format jsonl.")
-
-    def show(result: "Result") -> Shown:
-        return Shown(
-            [x.text for x in (result, *result.alternatives)], _generated(result, log_probs)
-        )
-
-    with job:
-        from jaxbart.tasks.generation import Generation, Streaming
-
-        if stream:
-            job.run(Streaming, _print_pieces)
-        else:
-            job.run(partial(Generation, first_number=job.good_rows_done), show)
-
-
-def _print_pieces(pieces: Iterable[str]) -> Shown:
-    print_stream(pieces)
-    return Shown([""], {})
-
-
-def _generated(result: "Result", log_probs: bool) -> dict[str, Any]:
-    fields = {name: getattr(result, name) for name in ("text", "tokens", "score", "finish_reason")}
-    if log_probs:
-        fields["log_probs"] = result.log_probs
-    if result.alternatives:
-        fields["alternatives"] = [_generated(other, log_probs) for other in result.alternatives]
-    if result.parts:
-        fields["parts"] = [part.text for part in result.parts]
-    return fields
 
 
 @with_flags(*JOB_FLAGS)
@@ -132,6 +66,9 @@ def classify(
     field: TextField = None,
     pair_field: Annotated[str | None, io_flag("The second text of a pair.")] = None,
     labels: Annotated[str | None, task_flag("Choose among these, as a,b,c: zero-shot.")] = None,
+    logits: Annotated[
+        bool, io_flag("In text format, print the logit and not the probability.", "--logits")
+    ] = False,
     **flags: Any,
 ) -> None:
     """Label texts or pairs, with the model's own labels or with yours."""
@@ -143,14 +80,16 @@ def classify(
         if pair_field:
             raise JaxbartError("--labels takes single texts; leave out --pair-field.")
         flags["labels"] = [label.strip() for label in labels.split(",") if label.strip()]
-    job = Job("classify", files, fields, flags)
+
+    def show(found: Any) -> Shown:
+        number = (found.logits if logits else found.scores)[found.label]
+        return Shown([f"{found.label}\t{number:.3f}"], asdict(found))
+
+    job = Job("classify", files, fields, flags, logits=logits or None)
     with job:
         from jaxbart.tasks.classify import Classifier
 
-        job.run(
-            Classifier,
-            lambda x: Shown([f"{x.label}\t{x.scores[x.label]:.3f}"], asdict(x)),
-        )
+        job.run(Classifier, show)
 
 
 def _windows(
@@ -168,24 +107,33 @@ def answer(
     files: Files,
     question: Annotated[str | None, task_flag("Ask this of every text.")] = None,
     question_field: Annotated[str, io_flag("Otherwise, each row's own question.")] = "question",
-    field: Annotated[str, io_flag("The column or key that holds the context.")] = "context",
+    field: Annotated[
+        str | None, io_flag("The context's column or key; by default context.")
+    ] = None,
     **flags: Any,
 ) -> None:
     """Find the span of a text, of any length, that answers a question."""
     asked = [] if question else [Field(question_field, "--question-field")]
-    job = Job("answer", files, [*asked, Field(field)], flags, first_input=question)
+    job = Job(
+        "answer", files, [*asked, field_or_default(field, "context")], flags, first_input=question
+    )
     with job:
         from jaxbart.tasks.answer import Answerer
 
         job.run(Answerer, lambda x: Shown([x.answer], asdict(x)))
 
 
+# These default to None, which leaves the checkpoint's sentence-transformers settings in force.
 def _pooling(
     pooling: Annotated[
-        Literal["mean", "first", "last"], task_flag("Which tokens' states.")
-    ] = "mean",
-    normalize: Annotated[bool, task_flag("Scale each vector to length 1.")] = False,
-    long: CutOrRefuse = "error",
+        Literal["mean", "first", "last", "max"] | None,
+        task_flag("Which tokens' states; by default the checkpoint's choice, or mean."),
+    ] = None,
+    normalize: Annotated[
+        bool | None, task_flag("Scale each vector to length 1; by default as the checkpoint does.")
+    ] = None,
+    prompt: Annotated[str | None, task_flag("Put this before each text.")] = None,
+    long: Annotated[Literal["error", "truncate"] | None, io_flag(LONG_HELP)] = None,
     model: ModelName = "sentence-transformers/all-MiniLM-L6-v2",
 ) -> None: ...
 
@@ -198,7 +146,9 @@ def embed(files: Files, field: TextField = None, **flags: Any) -> None:
         numbers = list(map(str, vector))  # As short as float32 allows.
         return Shown([" ".join(numbers)], {"embedding": list(map(float, numbers))})
 
-    job = Job("embed", files, [field_or_default(field, "text")], flags)
+    former_defaults = {"pooling": "mean", "normalize": False, "long": "error"}
+    fields = [field_or_default(field, "text")]
+    job = Job("embed", files, fields, flags, former_defaults=former_defaults)
     with job:
         from jaxbart.tasks.embed import Embedder
 
@@ -209,8 +159,9 @@ def embed(files: Files, field: TextField = None, **flags: Any) -> None:
 def score(
     files: Files,
     field: Annotated[
-        str, io_flag("The text, or the source.", "--field", "--source-field")
-    ] = "text",
+        str | None,
+        io_flag("The text, or the source; by default text.", "--field", "--source-field"),
+    ] = None,
     target_field: Annotated[str | None, io_flag("Score this, given the source.")] = None,
     long: AnyLong = "error",
     task: TaskName = None,
@@ -218,8 +169,9 @@ def score(
     **flags: Any,
 ) -> None:
     """Give the log-likelihood of a text, or of a target given a source."""
-    fields = [Field(field), *([Field(target_field, "--target-field")] if target_field else [])]
-    model = model or (_BART_CNN if target_field else "openai-community/gpt2")
+    fields = [field_or_default(field, "text")]
+    fields += [Field(target_field, "--target-field")] if target_field else []
+    model = model or (BART_CNN if target_field else "openai-community/gpt2")
     job = Job("score", files, fields, flags | {"model": model, "long": long, "task": task})
     with job:
         from jaxbart.tasks.score import Scorer

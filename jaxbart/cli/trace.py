@@ -25,7 +25,7 @@ _PAGE_MARK = b'<meta name="generator" content="jaxbart trace">'
 def _running(model: ModelName = "facebook/bart-base", task: TaskName = None) -> None: ...
 
 
-@with_flags(_running, groups.loading, groups.decoding)
+@with_flags(_running, groups.tokenizing, groups.loading, groups.decoding)
 def trace(
     text: Annotated[str, typer.Argument(help="The text itself.")],
     target: Annotated[
@@ -41,9 +41,9 @@ def trace(
 
     from jaxbart.analysis import trace as tracing
 
-    found = tracing.trace(
-        startup.load_runtime(flags), text, target, candidates, startup.task_settings(flags)
-    )
+    runtime = startup.load_runtime(flags)
+    with startup.interruptible():
+        found = tracing.trace(runtime, text, target, candidates, startup.task_settings(flags))
     if html:
         with whole_or_absent(html) as partial:
             partial.write_text(page(found, text), "utf-8")

@@ -30,8 +30,8 @@ def columnar_rows(
         rows = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
         for number, row in enumerate(rows, 1):
             yield f"{name}, row {number}", row
-    except (pyarrow.ArrowException, OSError, UnicodeError, OverflowError) as error:
-        cause = str(error).partition("\n")[0]
+    except (pyarrow.ArrowException, OSError, UnicodeError, OverflowError, MemoryError) as error:
+        cause = str(error).partition("\n")[0] or "a part of it is too large for memory"
         raise JaxbartError(
             f"{name} is not a whole {format.title()} file ({cause:.200}); "
             "download or save it again."

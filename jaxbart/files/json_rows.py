@@ -1,12 +1,16 @@
 """Rows of JSONL files and of JSON documents, SQuAD's among them."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import IO, Any
 
 from jaxbart.errors import JaxbartError, is_list_of
 from jaxbart.files.rows import Field, Row, find_key
 from jaxbart.files.text import first_line, numbered_lines
+
+# JSON allows these raw, but they would split a line, drive a terminal, or not be UTF-8.
+_UNSAFE_IN_A_LINE = re.compile(r"[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 def json_rows(file: IO[str], name: str, field: Field) -> Iterator[Row]:
@@ -17,6 +21,12 @@ def json_rows(file: IO[str], name: str, field: Field) -> Iterator[Row]:
             yield from ((f"{name}, item {number}", row) for number, row in enumerate(items, 1))
         else:
             yield place, value
+
+
+def json_line(fields: dict[str, Any]) -> str:
+    """JSON on one line, with its letters as they are."""
+    text = json.dumps(fields, ensure_ascii=False, default=str)
+    return _UNSAFE_IN_A_LINE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
 
 
 def is_json(text: str) -> bool:

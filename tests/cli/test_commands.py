@@ -4,6 +4,7 @@ import pty
 import signal
 import subprocess
 import sys
+import warnings
 
 import pytest
 
@@ -62,8 +63,36 @@ def test_standard_input_and_log_probs(invoke, tiny):
     assert line["log_probs"] == tiny.generate("Tide")[0].log_probs
 
 
+def test_jsonl_keeps_letters_and_escapes_what_would_break_a_line(invoke, monkeypatch):
+    monkeypatch.setattr(Tokenizer, "decode", lambda *_, **__: "Fähre 船\u2028\x9b")
+    row = json.dumps({"id": "\ud800", "text": "Tide"})
+    output = invoke("generate", "-", "--format=jsonl", input=row)
+    assert output.startswith('{"id": "\\ud800", "text": "Fähre 船\\u2028\\u009b"')
+
+
+def test_only_a_default_length_that_cuts_plain_text_is_warned_of(invoke, rows):
+    def warned(*flags):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            output = invoke("generate", rows, "--batch-size=4", *flags)
+        return output, [str(x.message) for x in caught if "--max-new-tokens" in str(x.message)]
+
+    output, messages = warned("--format=jsonl")
+    assert messages == warned("--max-length=10")[1] == []
+    assert output.count('"finish_reason": "length"') == 1
+    assert [x.split(" at ")[0] for x in warned()[1]] == ["An output was cut"]
+
+
+def test_the_reading_flags_reach_the_reader(invoke):
+    flags = ["generate", "-", "--batch-size=4"]
+    table = "text\nМука\nRain\n"  # noqa: RUF001
+    expected = invoke(*flags, "--lines", input=table.removeprefix("text"))
+    assert expected.count("\n") == 2
+    koi8 = table.encode("koi8-r")
+    assert invoke(*flags, "--input-format=csv", "--encoding=koi8-r", input=koi8) == expected
+
+
 def test_a_result_stays_on_one_line_and_cannot_drive_the_terminal(invoke, monkeypatch):
-    monkeypatch.setattr(Tokenizer, "decode", lambda *_: "[red]a\nb\x1b[2J")
+    monkeypatch.setattr(Tokenizer, "decode", lambda *_, **__: "[red]a\nb\x1b[2J")
     assert invoke("generate", "-", input="Tide") == "[red]a b [2J\n"
 
 
@@ -86,9 +115,9 @@ def test_bad_input_gives_one_line_and_no_output(arguments, text, message):
 
 
 def test_truncation_warns_and_a_second_run_compiles_nothing(tmp_path):
-    env = {"JAXBART_CACHE": str(tmp_path), "JAXBART_KERNELS": "0"}
+    env = {"JAXBART_CACHE": str(tmp_path), "JAXBART_KERNELS": "0", "JAX_COMPILATION_CACHE_DIR": ""}
     first = python(*COMMAND, "-", "--long=truncate", input="x" * 200, env=env)
-    assert first.stderr == "warning: standard input: cut the last 42 of 202 tokens.\n"
+    assert "warning: standard input: cut the last 42 of 202 tokens." in first.stderr.splitlines()
     stored = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*-cache")}
     second = python(*COMMAND, "-", "--long=truncate", input="x" * 200, env=env)
     assert second.stdout == first.stdout
@@ -116,7 +145,8 @@ def test_an_interrupt_or_a_closed_pipe_ends_quietly(rows, stop):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     # A shell's background job ignores SIGINT, and its children would inherit that.
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    process = subprocess.Popen([sys.executable, *COMMAND, rows], cwd=ROOT, **pipes)
+    command = [sys.executable, *COMMAND, rows, "--format=jsonl"]
+    process = subprocess.Popen(command, cwd=ROOT, **pipes)
     signal.signal(signal.SIGINT, previous)
     with process:
         process.stdout.readline()
@@ -124,8 +154,9 @@ def test_an_interrupt_or_a_closed_pipe_ends_quietly(rows, stop):
             process.send_signal(signal.SIGINT)
             process.stdout.read()
         process.stdout.close()
-        assert process.stderr.read().strip() == b""
-        assert process.wait() != 0
+        assert all(line.startswith((b"Compiling", b"Building")) for line in process.stderr)
+        # Python's own handler, which waits for the running program, would give 130.
+        assert process.wait() == (-signal.SIGINT if stop == "interrupt" else 1)
 
 
 def test_help_imports_no_jax():

@@ -4,10 +4,12 @@ import json
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
 from jaxbart import JaxbartError
+from jaxbart.tasks.generation import Generation
 from tests.support import ROOT, TINY, python, reference, write_rows
 
 TEXTS = reference("generation.json")["texts"]
@@ -82,3 +84,76 @@ def test_results_that_were_edited_are_not_resumed_over(invoke, tmp_path, edited)
     with pytest.raises(JaxbartError, match="changed after it was written"):
         invoke(*arguments, input="Tide")
     assert output.read_text() == edited
+
+
+def test_other_weights_are_refused_by_name(invoke, folder):
+    arguments = ["generate", "-", f"--model={folder}", "--output", folder / "out.txt"]
+    invoke(*arguments, input="Tide")
+    (folder / "model.safetensors").touch()
+    invoke(*arguments, input="Tide")
+    weights = bytearray((folder / "model.safetensors").read_bytes())
+    weights[-4] ^= 1
+    (folder / "model.safetensors").write_bytes(weights)
+    with pytest.raises(JaxbartError, match=r"before the model's model\.safetensors changed"):
+        invoke(*arguments, input="Tide")
+
+
+def test_mended_rows_take_their_places_and_only_they_are_run(invoke, tmp_path, monkeypatch):
+    rows, output = tmp_path / "a.jsonl", tmp_path / "out.jsonl"
+    arguments = ["generate", rows, f"--model={TINY}", "--format=jsonl"]
+    write_rows(rows, ["Tide", "", "Mill", "x" * 200, "Rain"])
+    with pytest.raises(JaxbartError, match="2 of 5 rows failed"):
+        invoke(*arguments, "--output", output)
+    write_rows(rows, ["Tide", "Ferry", "Mill", "Rain", "Snow"])
+    expected, ran, prepare = invoke(*arguments), [], Generation.prepare
+    monkeypatch.setattr(Generation, "prepare", lambda *x: ran.append(x[1]) or prepare(*x))
+    invoke(*arguments, "--output", output)
+    assert ran == ["Ferry", "Snow"]
+    assert [json.loads(x)["tokens"] for x in output.read_text().splitlines()] == [
+        json.loads(x)["tokens"] for x in expected.splitlines()
+    ]
+
+
+# As release 0e72888 wrote them, for these rows.
+FORMAT_1_ROWS = [{"id": 1, "text": "Tide"}, {"id": 2, "text": ""}, {"id": 3, "text": "Mühle"}]
+FORMAT_1_HEADERS = {
+    "generate": {"long": "error", "task": None, "log_probs": False},
+    "embed": {"pooling": "mean", "normalize": False, "long": "error"},
+}
+FORMAT_1_COMMON = {
+    "jaxbart_format": 1,
+    "model": "model",
+    "precision": "float32",
+    "format": False,
+    "inputs": "cf1a98688972dc8e3ca9b632b16660515554b8bd2667787c0dd4d89311b6d6d7",
+}
+
+
+@pytest.mark.parametrize("command", FORMAT_1_HEADERS)
+def test_a_journal_of_format_1_resumes(invoke, folder, monkeypatch, command):
+    monkeypatch.chdir(folder.parent)
+    header = FORMAT_1_COMMON | FORMAT_1_HEADERS[command] | {"command": command}
+    Path(".out.txt.job").write_text(json.dumps(header) + "\n2 1665390182 0\n1 852952723 1\n")
+    Path("out.txt").write_text("B\n\n")
+    arguments = [command, "rows.jsonl", "--model=model", "--output=out.txt"]
+    write_rows(Path("rows.jsonl"), FORMAT_1_ROWS[::-1])
+    with pytest.raises(JaxbartError, match="other inputs;"):
+        invoke(*arguments)
+    write_rows(Path("rows.jsonl"), FORMAT_1_ROWS)
+    for _ in range(2):
+        with pytest.raises(JaxbartError, match="1 of 3 rows failed"):
+            invoke(*arguments)
+    last = invoke(command, "-", "--model=model", input="Mühle")
+    assert Path("out.txt").read_text() == "B\n\n" + last
+
+
+@pytest.mark.parametrize("path", ["-", "a.txt"])
+def test_a_full_temporary_folder_is_named(tmp_path, path):
+    (tmp_path / "a.txt").write_text(text := "words " * 2000)
+    limited = (
+        "import resource as r; r.setrlimit(r.RLIMIT_FSIZE, (999, 999)); import jaxbart.__main__"
+    )
+    arguments = ["-B", "-c", limited, "embed", path if path == "-" else tmp_path / path]
+    run = python(*arguments, input=text, env={"TMPDIR": str(tmp_path)})
+    assert (run.returncode, run.stderr.count("\n")) == (1, 1)
+    assert f"temporary file in {tmp_path} (File too large)" in run.stderr

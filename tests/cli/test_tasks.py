@@ -60,6 +60,13 @@ def test_each_command_gives_the_fields_of_its_method(run):
     ]
 
 
+def test_classify_prints_a_logit_on_request(invoke):
+    [found] = family("bart-classifier").classify(["Tide"])
+    model = f"--model={FAMILIES / 'bart-classifier'}"
+    output = invoke("classify", "-", model, "--logits", input="Tide")
+    assert output == f"{found.label}\t{found.logits[found.label]:.3f}\n"
+
+
 def test_evaluate_measures_given_outputs_against_the_best_reference(invoke, tmp_path):
     row = {
         "out": "The cats sat. It rained hard",
@@ -111,6 +118,10 @@ def test_evaluate_runs_a_model_of_each_kind(invoke, tmp_path):
         )["f1"]
         == 100
     )
+    long = [{"source": "The tide is high. " * 40, "target": "Tide"}]
+    assert {"rouge1", "bleu"} < evaluate("t5", long, "--long=chunk", "--num-beams=2").keys()
+    with pytest.raises(JaxbartError, match="perplexity needs its whole source"):
+        evaluate("t5", long, "--long=chunk", "--metric=rouge,perplexity")
     with pytest.raises(JaxbartError, match="'maybe' is none of contradiction"):
         evaluate("bert-classifier", [{"text": "a", "label": "maybe"}])
     with pytest.raises(JaxbartError, match="cannot be measured by bleu"):

@@ -2,13 +2,19 @@ import csv
 import gzip
 import io
 import json
+import sys
 
+import pyarrow
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pyarrow import feather, ipc, parquet
 
 from jaxbart import JaxbartError
-from jaxbart.files.records import read_records
+from jaxbart.files.records import ReadOptions, content_digest, read_records, scan_records
+from jaxbart.files.rows import Field
+
+pytestmark = pytest.mark.filterwarnings("error", "ignore:.*which is a guess")
 
 ROWS = [("a", 'Café prices rose; "sharply", they say.'), ("b", "Two\nlines")]
 JSONL = "".join(json.dumps({"id": i, "text": t}, ensure_ascii=False) + "\n" for i, t in ROWS)
@@ -20,9 +26,10 @@ def table(separator, header=("id", "text"), rows=ROWS):
     return out.getvalue()
 
 
-def read(folder, name, content):
+def read(folder, name, content, *fields, **options):
     (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return [(record.id, record.text) for record in read_records(str(folder / name))]
+    records = read_records(str(folder / name), *fields, options=ReadOptions(**options))
+    return [(record.id, record.text) for record in records]
 
 
 FORMS = {
@@ -30,6 +37,9 @@ FORMS = {
     "blank-lines.JSONL": "\n" + JSONL.replace("\n", "\n \n"),
     "no-suffix": JSONL,
     "array.json": json.dumps([{"ID": i, "Text": t} for i, t in ROWS], indent=1),
+    "wrapped.json": json.dumps({"v": 1, "data": [{"id": i, "text": t} for i, t in ROWS]}).replace(
+        "[", "[\n"
+    ),
     "comma.csv": table(","),
     "semicolon.csv": table(";"),
     "tab.tsv": table("\t"),
@@ -79,6 +89,11 @@ def test_in_plain_tsv_a_quote_is_a_character(tmp_path):
         ("a.jsonl", '{"text": null}', "line 1 is empty"),
         ("a.jsonl", "7", "must be an object"),
         ("a.csv", "id,body\n1,a", "no column 'text'"),
+        ("a.csv", "Rain today\nSun tomorrow", "no column 'text'.*--lines"),
+        ("a.csv", "id,text,stars\n1,Warm,5\n2,Dry, and late", "line 3: 'text' seems to run on"),
+        ("a.jsonl", '{"text": {"en": "a"}}', "--field text.en"),
+        ("a.jsonl", '{"pair": {"en": "a"}}', "pair.en"),
+        ("a.parquet", "text", "not a whole Parquet file"),
         ("a.csv", "text,text\n1,a", "two columns"),
         ("a.csv", "id,text\n1,a\n2,one, two", "line 3 has more cells"),
         ("a.csv", 'id,text\n1,"open\n2,b', "line 2 has a misplaced quote"),
@@ -101,6 +116,7 @@ def test_any_text_survives_a_table(tmp_path_factory, texts, separator):
     assert read(tmp_path_factory.mktemp("table"), "a.csv", table(separator, rows=rows)) == rows
 
 
+@pytest.mark.filterwarnings("ignore")
 @settings(max_examples=200)
 @given(
     st.sampled_from(["a.txt", "a.csv", "a.jsonl"]), st.sampled_from([b"", b"text\n"]), st.binary()
@@ -111,3 +127,173 @@ def test_any_bytes_give_text_or_a_clear_error(tmp_path_factory, name, start, con
     except JaxbartError:
         return
     assert all(text.strip() for _, text in rows)
+
+
+REVIEW = Field("review", is_given=True)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1251", "Паром отправляется утром, если на реке нет тумана."),
+        ("shift_jis", "川に霧がなければ、船は朝に出発します。"),
+        ("gbk", "如果河上没有雾，渡船就在早上出发，我们可以一起过去。"),  # noqa: RUF001
+        ("cp1252", "„Großer Spaß“ auf der Fähre"),
+        ("cp1252", "naïve"),
+    ],
+)
+def test_a_guessed_encoding_gets_one_warning_and_a_named_one_none(tmp_path, encoding, text):
+    content = table(",", rows=[("1", text)]).encode(encoding)
+    with pytest.warns(UserWarning, match="a guess.*--encoding") as caught:
+        assert read(tmp_path, "a.csv", content) == [("1", text)]
+    assert len(caught) == 1
+    assert read(tmp_path, "a.csv", content, encoding=encoding) == [("1", text)]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_unicode_is_no_guess_however_late_its_first_accent(tmp_path, encoding):
+    text = "a +AOk- \x1b[1m\n" * 90_000 + "é"
+    assert read(tmp_path, "a.txt", text.encode(encoding)) == [(None, text)]
+
+
+@pytest.mark.parametrize(("encoding", "message"), [("utf-8", "not utf-8"), ("hex", "no encoding")])
+def test_a_wrong_encoding_is_refused(tmp_path, encoding, message):
+    with pytest.raises(JaxbartError, match=message):
+        read(tmp_path, "a.txt", b"caf\xe9", encoding=encoding)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "id,review\na,Warm\nb,Dry",
+        "id\treview\na\tWarm\nb\tDry",
+        '{"review":"Warm"}\n{"review":"Dry"}',
+    ],
+)
+def test_a_named_field_is_found_in_a_pipe_and_in_a_txt(tmp_path, monkeypatch, content):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content.encode())))
+    assert [x.text for x in read_records("-", REVIEW)] == ["Warm", "Dry"]
+    assert [text for _, text in read(tmp_path, "a.txt", content, REVIEW)] == ["Warm", "Dry"]
+
+
+def test_plain_text_says_when_it_ignores_a_field_or_looks_like_rows(tmp_path):
+    with pytest.warns(UserWarning, match="--field review does not apply"):
+        assert read(tmp_path, "a.txt", "Warm", REVIEW) == [(None, "Warm")]
+    with pytest.warns(UserWarning, match="--input-format csv"):
+        assert len(read(tmp_path, "a.txt", table(","))) == 1
+    assert read(tmp_path, "a.txt", table(","), input_format="csv") == ROWS
+    assert read(tmp_path, "a.jsonl", JSONL, input_format="text") == [(None, JSONL.strip())]
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.csv"])
+def test_lines_are_inputs_on_request(tmp_path, name):
+    found = read(tmp_path, name, 'Warm, crisp\r\n\r\n"Dry\r\n', lines=True)
+    assert found == [(None, "Warm, crisp"), (None, '"Dry')]
+
+
+def test_quotes_that_happen_to_pair_up_merge_no_rows(tmp_path):
+    found = read(tmp_path, "a.tsv", 'id\ttext\n1\t"Sharp screen\n2\tHeavy\n3\tGet the 13"\n')
+    assert found == [("1", '"Sharp screen'), ("2", "Heavy"), ("3", 'Get the 13"')]
+    with pytest.warns(UserWarning, match="lines 2 to 3 are read as one"):
+        read(tmp_path, "a.tsv", 'text\n"Sharp screen\nGet the 13"\n')
+
+
+def test_no_row_of_a_single_column_vanishes(tmp_path):
+    (tmp_path / "a.csv").write_text('text\nphone\n""\n\ntext\n')
+    found = list(scan_records(str(tmp_path / "a.csv")))
+    assert [x.values for x in found] == [["phone"], (), ["text"]]
+    assert "line 3 is empty" in found[1].fault
+
+
+@pytest.mark.parametrize("header", ["text,label", "text, label"])
+def test_a_space_after_every_comma_is_only_a_habit(tmp_path, header):
+    found = read(tmp_path, "a.csv", f"{header}\nWarm, good\nDry, bad\n")
+    assert found == [(None, "Warm"), (None, "Dry")]
+
+
+def test_wide_headers_and_long_cells_leave_the_csv_module_alone(tmp_path):
+    limit, text = csv.field_size_limit(), "word " * 50_000 + "end"
+    header = [*(f"question_{x}" for x in range(900)), "text"]
+    assert read(tmp_path, "a.csv", table(",", header, [[""] * 900 + [text]])) == [(None, text)]
+    assert csv.field_size_limit() == limit < len(text)
+
+
+@pytest.mark.parametrize("label", ["NaN", "-Infinity", '"NaN"'])
+def test_a_missing_label_is_refused_by_line(tmp_path, label):
+    content = f'{{"text": "a", "label": 1.0}}\n{{"text": "b", "label": {label}}}'
+    with pytest.raises(JaxbartError, match="line 2: 'label' is"):
+        read(tmp_path, "a.jsonl", content, Field("text"), Field("label", is_text=False))
+
+
+def test_squads_own_layout_gives_a_row_for_each_question(tmp_path):
+    asked = [{"id": x, "question": f"{x}?", "answers": []} for x in ("Who", "When")]
+    document = {"data": [{"title": "Ferry", "paragraphs": [{"context": "At dawn.", "qas": asked}]}]}
+    (tmp_path / "a.json").write_text(json.dumps(document))
+    fields = Field("question"), Field("context"), Field("answers", is_text=False)
+    assert [(x.id, *x.values) for x in read_records(str(tmp_path / "a.json"), *fields)] == [
+        ("Who", "Who?", "At dawn.", []),
+        ("When", "When?", "At dawn.", []),
+    ]
+
+
+NESTED = [{"id": x, "pair": {"en": [f"row {x}"], "de": ["-"]}, "more": b"\xff"} for x in range(300)]
+
+
+def write_stream(rows, path):
+    with ipc.new_stream(path, rows.schema) as stream:
+        stream.write_table(rows, 100)
+
+
+WRITERS = [parquet.write_table, feather.write_feather, write_stream]
+
+
+@pytest.mark.parametrize("write", WRITERS)
+def test_columnar_files_are_known_by_content_and_have_dotted_fields(tmp_path, write):
+    write(pyarrow.Table.from_pylist(NESTED), path := str(tmp_path / "unnamed"))
+    found = [(x.id, x.text) for x in read_records(path, Field("pair.en.0"))]
+    assert found == [(x, f"row {x}") for x in range(300)]
+    with pytest.raises(JaxbartError, match=r"no column 'text'.*pair.*--field"):
+        next(read_records(path))
+    with pytest.raises(JaxbartError, match="row 1: 'more' must be text"):
+        next(read_records(path, Field("more")))
+
+
+@pytest.mark.filterwarnings("ignore")
+@settings(max_examples=100)
+@given(st.sampled_from(WRITERS), st.floats(0, 0.999), st.binary(max_size=3))
+def test_a_damaged_columnar_file_gives_rows_or_a_clear_error(tmp_path_factory, write, at, patch):
+    path = tmp_path_factory.mktemp("columns") / "a"
+    write(pyarrow.table({"text": ["one", "two"]}), str(path))
+    content, start = path.read_bytes(), int(at * path.stat().st_size)
+    damaged = content[:start] + (patch and patch + content[start + len(patch) :])
+    try:
+        rows = read(path.parent, "a", damaged)
+    except JaxbartError:
+        return
+    assert all(isinstance(text, str) for _, text in rows)
+
+
+def test_a_key_with_a_dot_wins_over_a_path(tmp_path):
+    content = '{"a": {"b": "inner"}}\n{"a.b": "whole", "a": {"b": "inner"}}'
+    assert read(tmp_path, "a.jsonl", content, Field("a.b")) == [(None, "inner"), (None, "whole")]
+
+
+def test_a_data_sets_folder_gives_its_rows_or_names_the_choice(tmp_path):
+    (tmp_path / "README.md").write_text("About")
+    for shard in "01":
+        (tmp_path / f"train-0000{shard}-of-00002.jsonl").write_text(JSONL)
+    assert [(x.id, x.text) for x in read_records(str(tmp_path))] == ROWS * 2
+    (tmp_path / "test.csv").write_text(table(","))
+    with pytest.raises(JaxbartError, match=r"holds test.csv, train.*name the files"):
+        next(read_records(str(tmp_path)))
+    (tmp_path / "a.txt").write_text("Words")
+    with pytest.warns(UserWarning, match=r"Only the texts.*test.csv"):
+        assert [x.text for x in read_records(str(tmp_path))] == ["About", "Words"]
+
+
+def test_a_digest_depends_on_the_text_alone(tmp_path):
+    for name, save in SAVINGS.items():
+        (tmp_path / name).write_bytes(save(JSONL))
+    (tmp_path / "other").write_text(JSONL.upper())
+    assert len({content_digest([str(path)]) for path in tmp_path.iterdir()}) == 2

@@ -1,0 +1,146 @@
+"""`summarize` and `generate`, and how any generated text is shown."""
+
+import warnings
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from jaxbart.cli import flags as groups
+from jaxbart.cli.display import print_stream
+from jaxbart.cli.flags import (
+    JOB_FLAGS,
+    AnyLong,
+    Files,
+    ModelName,
+    TaskName,
+    TextField,
+    io_flag,
+    task_flag,
+    with_flags,
+)
+from jaxbart.cli.job import Job, Shown
+from jaxbart.errors import JaxbartError
+from jaxbart.files.rows import field_or_default
+
+if TYPE_CHECKING:
+    from jaxbart.tasks.results import Result
+    from jaxbart.tasks.task import Task
+
+BART_CNN = "facebook/bart-large-cnn"
+
+
+def _generating(
+    field: TextField = None,
+    log_probs: Annotated[bool, io_flag("Add each token's log-probability to JSONL.")] = False,
+    stream: Annotated[bool, io_flag("Print text as it is generated; one beam.")] = False,
+    model: ModelName = BART_CNN,
+) -> None: ...
+
+
+def _merging(
+    merge: Annotated[
+        Literal["join", "summary"] | None,
+        task_flag("For a text read in parts: join their summaries, or summarise them into one."),
+    ] = None,
+) -> None: ...
+
+
+@with_flags(_generating, _merging, *JOB_FLAGS, groups.decoding)
+def summarize(files: Files, long: AnyLong = "chunk", **flags: Any) -> None:
+    """Summarise texts of any length, with the checkpoint's settings for summaries."""
+    if flags["stream"] and flags.pop("merge", None) == "summary":
+        raise JaxbartError("--stream prints each part's summary; leave out --merge summary.")
+    _generate(files, long=long, task="summarization", **flags)
+
+
+@with_flags(_generating, *JOB_FLAGS, groups.decoding)
+def generate(files: Files, long: AnyLong = "error", task: TaskName = None, **flags: Any) -> None:
+    """Translate, rewrite or continue texts, with the model's general decoding settings."""
+    _generate(files, long=long, task=task, **flags)
+
+
+def _generate(
+    files: list[str], log_probs: bool, stream: bool, field: str | None = None, **flags: Any
+) -> None:
+    job = Job("generate", files, [field_or_default(field, "text")], flags, log_probs=log_probs)
+    if stream and (job.as_jsonl or job.output):
+        raise JaxbartError("--stream prints plain text; leave out --format jsonl and --output.")
+    if log_probs and not job.as_jsonl:
+        raise JaxbartError("--log-probs needs --format jsonl.")
+    is_document = (flags["task"] or "").startswith("translation") and flags["long"] == "chunk"
+    with job:
+        from jaxbart.tasks.documents import generation_task, streaming_task
+
+        if stream:
+            with _LengthWarning(job) as warning:
+                job.run(streaming_task, partial(_print_pieces, warning))
+        else:
+            run_generation(job, generation_task, log_probs=log_probs, keep_lines=is_document)
+
+
+def run_generation(
+    job: Job,
+    make_task: Callable[..., "Task[Any, Result]"],
+    *,
+    log_probs: bool = False,
+    keep_lines: bool = False,
+) -> None:
+    """Run a job that has been entered, and whose outcomes are `Result`s.
+
+    Args:
+        make_task: gets the runtime, the job's settings and `first_number`.
+        log_probs: add each token's to JSONL.
+        keep_lines: in text format, print a result's line breaks, as a document needs.
+    """
+
+    def show(result: "Result") -> Shown:
+        lines = []
+        for each in (result, *result.alternatives):
+            warning.check(each)
+            lines += each.text.split("\n") if keep_lines else [each.text]
+        return Shown(lines, _fields(result, log_probs))
+
+    with _LengthWarning(job) as warning:
+        job.run(partial(make_task, first_number=job.good_rows_done), show)
+
+
+class _LengthWarning:
+    """Text format has no `finish_reason`, so say at the end if a default limit cut outputs."""
+
+    def __init__(self, job: Job) -> None:
+        self._is_due = not (job.as_jsonl or job.flags.keys() & {"max_length", "max_new_tokens"})
+        self._cut = 0
+
+    def __enter__(self) -> "_LengthWarning":
+        return self
+
+    def check(self, result: "Result | None") -> None:
+        self._cut += result is not None and result.finish_reason == "length"
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        if self._is_due and self._cut and error in (None, JaxbartError):
+            outputs = "An output was" if self._cut == 1 else f"{self._cut:,} outputs were"
+            message = f"{outputs} cut at the default length; allow more with --max-new-tokens."
+            warnings.warn(message, stacklevel=1)
+
+
+def _print_pieces(warning: _LengthWarning, pieces: Generator[str, None, "Result"]) -> Shown:
+    results: list[Result] = []
+
+    def keeping_result() -> Iterator[str]:
+        results.append((yield from pieces))
+
+    print_stream(keeping_result())
+    warning.check(results[0])
+    return Shown([""], {})
+
+
+def _fields(result: "Result", log_probs: bool) -> dict[str, Any]:
+    fields = {name: getattr(result, name) for name in ("text", "tokens", "score", "finish_reason")}
+    if log_probs:
+        fields["log_probs"] = result.log_probs
+    if result.alternatives:
+        fields["alternatives"] = [_fields(other, log_probs) for other in result.alternatives]
+    if result.parts:
+        fields["parts"] = [part.text for part in result.parts]
+    return fields
