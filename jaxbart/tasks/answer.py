@@ -9,12 +9,12 @@ from jaxtyping import Array, Float
 
 from jaxbart.config import Config
 from jaxbart.engine.examples import Example
-from jaxbart.errors import blamed_on, require_integer
+from jaxbart.errors import JaxbartError, blamed_on, require_integer
 from jaxbart.functional.heads import span_logits
 from jaxbart.functional.params import Params
 from jaxbart.tasks.passes import run_passes
 from jaxbart.tasks.runtime import Runtime
-from jaxbart.tasks.sources import checked_pair
+from jaxbart.tasks.sources import checked_pair, overflowing_sample
 from jaxbart.tasks.task import checked_batch_size
 from jaxbart.tokenize.spans import STRIDE, WINDOW, Window, context_windows
 
@@ -56,6 +56,8 @@ class Answerer:
     def prepare(self, input: Any, name: str) -> Question:
         question, context = checked_pair(input, name, "(question, context)")
         with blamed_on(name):
+            if overflowing_sample(self._runtime, question):
+                raise JaxbartError(f"the question has {len(question):,} characters; shorten it.")
             windows = context_windows(
                 self._runtime.tokenizer, question, context, self._window, self._stride
             )
@@ -91,7 +93,8 @@ def best_answer(
             (sums[first, last], offsets[first][0], offsets[last][1], float(probability))
         )
     _, start, end, score = max(candidates, key=lambda candidate: candidate[0])
-    return Answer(answer=context[start:end], start=start, end=end, score=score)
+    answer = context[start:end].rstrip()  # Its last token may be one of spaces.
+    return Answer(answer=answer, start=start, end=start + len(answer), score=score)
 
 
 def _span_logits(params: Params, config: Config, hidden: Array, *_: Any) -> Array:

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -20,12 +21,9 @@ from jaxbart.functional.params import Params
 from jaxbart.tasks.infill import Guesses, longest_output, search_spans
 from jaxbart.tasks.passes import run_passes
 from jaxbart.tasks.runtime import Runtime
-from jaxbart.tasks.sources import checked_text
+from jaxbart.tasks.sources import checked_text, overflowing_sample
 from jaxbart.tasks.task import checked_batch_size
-from jaxbart.tokenize.tokenizer import MASKS
-
-# A mask swallows the space before it.
-_MASK = re.compile(r"(?<!\s)(\s*)(?:" + "|".join(map(re.escape, MASKS)) + ")")
+from jaxbart.tokenize.tokenizer import MASKS, Tokenizer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,19 +61,23 @@ class MaskFiller:
         require_integer("top_k", top_k, 1, min(MOST_BEAMS, config.vocab_size))
         self._runtime, self._mask_id, self._top_k = runtime, mask_id, top_k
         self._batch_size = checked_batch_size(batch_size)
+        spellings = "|".join(map(re.escape, (*MASKS, runtime.tokenizer.name(mask_id))))
+        self._mask = re.compile(rf"(?<!\s)(\s*)(?:{spellings})")  # It swallows the space before it.
 
     def prepare(self, input: Any, name: str) -> Masked:
         tokenizer, window = self._runtime.tokenizer, self._runtime.window
-        texts = _MASK.split(checked_text(input, name))[::2]
+        texts = self._mask.split(checked_text(input, name))[::2]
         with blamed_on(name):
-            first, *others = map(tokenizer.words, texts)
+            if any(overflowing_sample(self._runtime, text) for text in texts):
+                raise JaxbartError(f"its {len(input):,} characters are far too many; shorten it.")
+            first, *others = map(tokenizer.text_ids, texts)
         if not others:
             raise JaxbartError(f"{name} has no mask; put <mask> where a word is missing.")
         if self._runtime.config.has_decoder and not all(others[:-1]):
             raise JaxbartError(
                 f"{name} has two masks in a row; for this model one stands for a span."
             )
-        ids = tokenizer.wrap(first + [id for words in others for id in (self._mask_id, *words)]).ids
+        ids = tokenizer.wrap(first + [id for text in others for id in (self._mask_id, *text)]).ids
         length = (
             longest_output(ids, self._mask_id) if self._runtime.config.has_decoder else len(ids)
         )
@@ -97,7 +99,7 @@ class MaskFiller:
         )
         for item, guesses in zip(behind, found, strict=True):
             masks = list(map(self._candidates, guesses))
-            yield Filling(text=_filled(item.text, masks), masks=masks)
+            yield Filling(text=self.filled(item.text, masks), masks=masks)
 
     def _candidates(self, guesses: Guesses) -> list[Candidate]:
         tokenizer = self._runtime.tokenizer
@@ -110,10 +112,26 @@ class MaskFiller:
             for ids in sorted(guesses, key=lambda ids: -guesses[ids])[: self._top_k]
         ]
 
+    def filled(self, text: str, masks: Sequence[Sequence[Candidate]]) -> str:
+        """`text` with the first of each mask's candidates in its place."""
+        filled, *rest = self._mask.split(text)
+        for (space, after), [best, *_] in zip(itertools.batched(rest, 2), masks, strict=True):
+            filled += fill_after(self._runtime.tokenizer, filled, space, best) + after
+        return filled
 
-def _filled(text: str, masks: Sequence[Sequence[Candidate]]) -> str:
-    best = (candidates[0].token for candidates in masks)
-    return _MASK.sub(lambda match: match[1] + next(best), text)
+
+def fill_after(tokenizer: Tokenizer, before: str, space: str, candidate: Candidate) -> str:
+    """What replaces a mask and the `space` before it. A piece such as "##able" joins its word."""
+    word = tokenizer.text_ids("a")
+    spelt = tokenizer.decode([*word, *candidate.ids]).removeprefix(tokenizer.decode(word))
+    if not spelt.strip():
+        return space + candidate.token
+    if not spelt[0].isspace():
+        return (space if "\n" in space else "") + spelt.rstrip()
+    # A new word needs a space before it, unless it is in a script that has none.
+    neighbours = before[-1:] or " ", spelt.strip()[0]
+    would_join = all(x.isalnum() and unicodedata.east_asian_width(x) != "W" for x in neighbours)
+    return (space or " " * would_join) + spelt.strip()
 
 
 def _rank_tokens(

@@ -15,12 +15,15 @@ from jaxbart.tokenize.tokenizer import Tokenizer, Wrapped
 Source = str | Sequence[int]
 Long = Literal["error", "truncate", "chunk"]
 CUT_OR_REFUSE = ("error", "truncate")
+# Tokenising takes about 100 bytes a character, so a longer text is first judged by this much of it.
+_SAMPLE = 100_000
+_REMEDY = 'shorten it, or have it cut with --long truncate (in Python, long="truncate")'
 
 
 def checked_text(text: Any, name: str) -> str:
     if not isinstance(text, str):
         raise JaxbartError(f"{name} must be text, not {text!r:.40}.")
-    if not text.strip():
+    if not text or text.isspace():
         raise JaxbartError(f"{name} is empty; give it some text, or remove it.")
     return text
 
@@ -34,7 +37,44 @@ def checked_pair(pair: Any, name: str, meaning: str) -> tuple[str, str]:
 def words_of(tokenizer: Tokenizer, text: Any, name: str) -> list[int]:
     checked_text(text, name)
     with blamed_on(name):
-        return tokenizer.words(text)
+        return tokenizer.text_ids(text)
+
+
+def ids_of(
+    runtime: Runtime, text: Any, name: str, long: Long = "error", *, keep_end: bool | None = None
+) -> list[int]:
+    """The token ids of a text alone. A huge one is refused or cut without being tokenised whole.
+
+    Args:
+        runtime: Its tokenizer is used.
+        text: What the user gave.
+        name: What errors and warnings call the text.
+        long: What may be done to a text that is too long. With "chunk", all its ids are given.
+        keep_end: Whether a cut takes the text's beginning. By default the tokenizer decides.
+    """
+    checked_text(text, name)
+    tokenizer = runtime.tokenizer
+    keep_end = tokenizer.cuts_start if keep_end is None else keep_end
+    with blamed_on(name):
+        if long == "chunk" or not (ids := overflowing_sample(runtime, text, from_end=keep_end)):
+            return tokenizer.text_ids(text)
+    if long != "truncate":
+        raise JaxbartError(
+            f"{name} has {len(text):,} characters, far more than the {runtime.window:,} tokens "
+            f"that the model reads; {_REMEDY}."
+        )
+    room, end = tokenizer.room(runtime.window), "last" if keep_end else "first"
+    message = f"{name}: cut all but the {end} {room:,} tokens of its {len(text):,} characters."
+    warnings.warn(message, TruncationWarning, stacklevel=2)
+    return ids[-room:] if keep_end else ids[:room]
+
+
+def overflowing_sample(runtime: Runtime, text: str, *, from_end: bool = False) -> list[int]:
+    """The ids of one end of a huge text if they alone fill the window twice, or else none."""
+    if len(text) <= _SAMPLE:
+        return []
+    ids = runtime.tokenizer.text_ids(text[-_SAMPLE:] if from_end else text[:_SAMPLE])
+    return ids if len(ids) > 2 * runtime.window else []
 
 
 def excess_to_cut(length: int, limit: int, name: str, long: Long, end: str = "last") -> int:
@@ -43,8 +83,7 @@ def excess_to_cut(length: int, limit: int, name: str, long: Long, end: str = "la
         return 0
     if long != "truncate":
         raise JaxbartError(
-            f"{name} has {length:,} tokens, and the model reads at most {limit:,}; shorten "
-            'it, or have it cut with --long truncate (in Python, long="truncate").'
+            f"{name} has {length:,} tokens, and the model reads at most {limit:,}; {_REMEDY}."
         )
     message = f"{name}: cut the {end} {length - limit:,} of {length:,} tokens."
     warnings.warn(message, TruncationWarning, stacklevel=2)
@@ -52,11 +91,19 @@ def excess_to_cut(length: int, limit: int, name: str, long: Long, end: str = "la
 
 
 def fitted(runtime: Runtime, name: str, long: Long, *texts: Sequence[int]) -> Wrapped:
-    """The words of one text or two within the window. It is the longer that gets cut."""
-    tokenizer, kept = runtime.tokenizer, [list(text) for text in texts]
-    for _ in range(excess_to_cut(len(tokenizer.wrap(*kept).ids), runtime.window, name, long)):
-        max(kept, key=len).pop()
-    tokens = tokenizer.wrap(*kept)
+    """The ids of one text or two, wrapped, within the window. It is the longer that gets cut."""
+    tokenizer, lengths = runtime.tokenizer, [len(text) for text in texts]
+    length, end = len(tokenizer.wrap(*texts).ids), "first" if tokenizer.cuts_start else "last"
+    # Once they are level, the one that began longer keeps the odd token, as in `transformers`.
+    shorter_first = sorted(range(len(texts)), key=lengths.__getitem__)
+    for _ in range(excess_to_cut(length, runtime.window, name, long, end)):
+        lengths[max(shorter_first, key=lengths.__getitem__)] -= 1
+    tokens = tokenizer.wrap(
+        *(
+            text[len(text) - kept :] if tokenizer.cuts_start else text[:kept]
+            for text, kept in zip(texts, lengths, strict=True)
+        )
+    )
     check_ids(np.asarray(tokens.ids), runtime.config, name)
     return tokens
 
@@ -65,34 +112,43 @@ def source_parts(
     runtime: Runtime, source: Source, name: str, long: Long, prefix: str = ""
 ) -> list[list[int]]:
     """An encoder's input: one part, unless `long` is "chunk". Each begins with `prefix`."""
-    ids, window = _ids(runtime, source, name, prefix), runtime.window
-    if len(ids) > window and long == "chunk" and isinstance(source, str):
-        tokenizer = runtime.tokenizer
-        opening = tokenizer.words(prefix.rstrip())
-        texts = even_parts(source, tokenizer, max(tokenizer.room(window) - len(opening), 1))
-        return [fitted(runtime, name, long, opening + text).ids for text in texts]
-    if excess_to_cut(len(ids), window, name, long):
-        ids = ids[: window - 1] + ids[-1:]  # The model expects its closing token.
-    check_ids(np.asarray(ids), runtime.config, name)
-    return [ids]
+    if not isinstance(source, str):
+        ids, window = _given_ids(source, name), runtime.window
+        if excess_to_cut(len(ids), window, name, long):
+            ids = ids[: window - 1] + ids[-1:]  # The model expects its closing token.
+        check_ids(np.asarray(ids), runtime.config, name)
+        return [ids]
+    tokenizer, text = runtime.tokenizer, prefix + checked_text(source, name)
+    if long != "chunk":
+        return [fitted(runtime, name, long, ids_of(runtime, text, name, long)).ids]
+    room = tokenizer.room(runtime.window)
+    with blamed_on(name):
+        parts = [overflowing_sample(runtime, text) or tokenizer.text_ids(text)]
+        if len(parts[0]) > room:
+            opening = tokenizer.text_ids(prefix.rstrip())
+            parts = [
+                opening + x for x in even_parts(source, tokenizer, max(room - len(opening), 1))
+            ]
+    return [fitted(runtime, name, long, part).ids for part in parts]
 
 
 def prompt_ids(
     runtime: Runtime, source: Source, name: str, long: Long, limit: int, ending: Sequence[int] = ()
 ) -> list[int]:
     """A decoder's prompt. A cut takes its beginning, because the output continues its end."""
-    ids = [*_ids(runtime, source, name, ""), *ending]
+    if isinstance(source, str):
+        ids, _, start = runtime.tokenizer.wrap(ids_of(runtime, source, name, long, keep_end=True))
+    else:
+        ids, start = _given_ids(source, name), 0
+    ids += ending
     if len(ids) > limit and limit < runtime.window:
         name += ", which must leave room for the output,"
-    ids = ids[excess_to_cut(len(ids), limit, name, long, "first") :]
+    del ids[start : start + excess_to_cut(len(ids), limit, name, long, "first")]
     check_ids(np.asarray(ids), runtime.config, name)
     return ids
 
 
-def _ids(runtime: Runtime, source: Any, name: str, prefix: str) -> list[int]:
-    if isinstance(source, str):
-        text = prefix + checked_text(source, name)
-        return runtime.tokenizer.wrap(words_of(runtime.tokenizer, text, name)).ids
+def _given_ids(source: Any, name: str) -> list[int]:
     if not is_list_of(source, is_integer):
         raise JaxbartError(f"{name} must be text or a list of token ids, not {source!r:.40}.")
     return [int(id) for id in source]

@@ -1,7 +1,7 @@
 """Tokens that are found in a text before it is split, gathered from the files that list them."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -57,19 +57,22 @@ def extra_tokens(settings: Mapping[str, Any]) -> list[AddedToken]:
 
 
 def listed_tokens(
-    settings: Mapping[str, Any], ids: Mapping[str, int], described: Iterable[Mapping[str, Any]]
+    settings: Mapping[str, Any],
+    ids: Mapping[str, int],
+    specials: Collection[str],
+    described: Iterable[Mapping[str, Any]],
 ) -> list[AddedToken]:
     """The tokens whose ids a file states.
 
     Args:
-        settings: `tokenizer_config.json`. Its `added_tokens_decoder` overrides the other two.
+        settings: `tokenizer_config.json`. Its `added_tokens_decoder` overrides the other files.
         ids: `added_tokens.json`.
+        specials: Those of its tokens that are special, which it does not say.
         described: `added_tokens` in `tokenizer.json`.
     """
     if "added_tokens_decoder" in settings:
         by_id = {int(id): token for id, token in settings["added_tokens_decoder"].items()}
     else:
-        specials = {x.content for x in (*named_tokens(settings).values(), *extra_tokens(settings))}
         by_id = {int(id): {"content": x, "special": x in specials} for x, id in ids.items()}
         by_id |= {int(token["id"]): token for token in described}
     return [AddedToken.of(by_id[id], id=id) for id in sorted(by_id)]
@@ -90,8 +93,8 @@ def numbered(tokens: Iterable[AddedToken], vocabulary: Mapping[str, int]) -> dic
             if token.id not in (None, free):
                 raise JaxbartError(
                     f"the added token {token.content!r} is listed with id {token.id:,}, but the "
-                    f"next id after the vocabulary and the tokens before it is {free:,}; restore "
-                    "the missing added tokens, or save the tokenizer again."
+                    f"vocabulary and the tokens before it put it at {free:,}; restore any missing "
+                    "added tokens, or add the model's tokenizer.json."
                 )
             id, free = free, free + 1
         found[token.content] = replace(token, id=id)

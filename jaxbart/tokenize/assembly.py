@@ -60,7 +60,6 @@ def assemble(class_: TokenizerClass, stored: Stored) -> Tokenizer:
     algorithm = (
         vocabularies.algorithm_of(stored.description) if class_ is GENERIC else class_.algorithm
     )
-    kept = {x: settings[x] for x in ("truncation_side", "mask_token_sent") if x in settings}
     definition = Definition(
         splitter=splitter,
         target_splitter=target_splitter,
@@ -71,7 +70,8 @@ def assemble(class_: TokenizerClass, stored: Stored) -> Tokenizer:
         role_ids=role_ids,
         cleans_spaces=bool(settings.get("clean_up_tokenization_spaces"))
         and (algorithm != "BPE" or bool(settings.get(_CLEANS_BPE))),
-        settings=kept | stored.settings,
+        cuts_start=settings.get("truncation_side") == "left",
+        settings=stored.settings,
         files=stored.files,
     )
     # Marian's language tokens are ordinary entries of its vocabulary.
@@ -111,21 +111,20 @@ def _added_tokens(
     ids: Mapping[str, int],
 ) -> dict[str, AddedToken]:
     described = stored.description.get("added_tokens", [])
-    listed = listed_tokens(settings, stored.added_ids, described)
+    named = named_tokens(settings)
+    with_role = {token.content for token in named.values()}
+    specials = with_role | {token.content for token in extra_tokens(stored.settings)}
+    listed = listed_tokens(settings, stored.added_ids, specials, described)
     if class_ is GENERIC:
         by_id = {x["id"]: AddedToken.of(x, id=x["id"]) for x in described}
         listed = [token for _, token in sorted((by_id | {x.id: x for x in listed}).items())]
-    named = named_tokens(settings)
     if class_.mask_takes_space and isinstance(settings.get("mask_token"), str):
         named["mask_token"] = replace(named["mask_token"], lstrip=True, normalized=class_ is NLLB)
-    with_role = {token.content for token in named.values()}
     listed = [replace(x, special=True) if x.content in with_role else x for x in listed]
     own = [AddedToken.of(token) for token in class_.own_tokens(settings)]
     if class_ is M2M100:  # Its languages come straight after the vocabulary, listed or not.
         listed = [*own, *listed]
-    if class_ is NLLB and not any(
-        re.fullmatch(class_.language_token or "", x.content) for x in listed
-    ):
+    if class_ is NLLB and "eng_Latn" not in {*ids, *(token.content for token in listed)}:
         raise JaxbartError("no file gives the ids of its languages; add its tokenizer.json.")
     symbols = [AddedToken(symbol) for symbol in vocabulary.specials if symbol in ids]
     return numbered([*listed, *named.values(), *own, *extra_tokens(settings), *symbols], ids)

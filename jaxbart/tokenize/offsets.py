@@ -17,7 +17,7 @@ _IDEOGRAPH = re.compile("[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U00
 def token_offsets(tokenizer: Tokenizer, text: str, ids: Sequence[int]) -> list[Span]:
     """Each token's first character and the one after its last, without spaces at either end.
 
-    Tokens that share a character's bytes share a span. A token of spaces has the next token's.
+    Tokens that share a character's bytes share a span, and a token of spaces has an empty one.
 
     Args:
         tokenizer: The tokenizer that made `ids`.
@@ -43,7 +43,8 @@ def token_offsets(tokenizer: Tokenizer, text: str, ids: Sequence[int]) -> list[S
             span = origins[start], origins[cursor - 1] + 1 if cursor > start else origins[start]
         else:
             continue
-        offsets += [span] * (index + 1 - len(offsets))
+        offsets += [(span[0], span[0]) if x else span for x in pieces[len(offsets) : index]]
+        offsets.append(span)
         last_end = span[1]
     return offsets + [(last_end, last_end)] * (len(ids) - len(offsets))
 

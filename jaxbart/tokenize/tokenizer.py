@@ -36,6 +36,7 @@ class Definition:
     control_tokens: Sequence[str]  # Those that a warning points out in a text.
     role_ids: Mapping[str, int]
     cleans_spaces: bool
+    cuts_start: bool
     settings: Mapping[str, Any]  # The `tokenizer_config.json` to save.
     files: Mapping[str, bytes]
     warned_of: set[str] = field(default_factory=set)  # Shared, so that a model warns only once.
@@ -127,6 +128,14 @@ class Tokenizer:
         return self._languages.target
 
     @property
+    def trained_pair(self) -> tuple[str | None, str | None]:
+        """The source and target languages that a Marian checkpoint says it was trained on."""
+        source, target = map(self._definition.settings.get, ("source_lang", "target_lang"))
+        return source if isinstance(source, str) else None, target if isinstance(
+            target, str
+        ) else None
+
+    @property
     def target_options(self) -> dict[str, int]:
         """The decoding options that make the model write in the target language."""
         option, target = self._languages.option, self._languages.target
@@ -149,7 +158,7 @@ class Tokenizer:
 
     @property
     def mask_id(self) -> int | None:
-        if "mask_token_sent" in self._definition.settings:
+        if "<mask_2>" in self._definition.added:
             return None  # Pegasus writes out whole missing sentences, and fills no masks.
         spelt = (id for id, token in self._definition.specials.items() if token in MASKS)
         return self._definition.role_ids.get("mask_token", next(spelt, None))
@@ -168,7 +177,7 @@ class Tokenizer:
     @property
     def cuts_start(self) -> bool:
         """Whether the checkpoint asks for a long text to lose its beginning, and not its end."""
-        return self._definition.settings.get("truncation_side") == "left"
+        return self._definition.cuts_start
 
     def text_ids(self, text: str, *, warn: bool = True) -> list[int]:
         """The token ids of the text alone. With `warn`, control tokens get their one warning."""

@@ -69,6 +69,10 @@ def tokenizer_from(files: Mapping[str, bytes], config: Mapping[str, Any]) -> Tok
     if (tokenizer_class := CLASSES.get(name.removesuffix("Fast"))) is None:
         known = ", ".join(_GENERIC_NAME if x == "PreTrainedTokenizer" else x for x in CLASSES)
         raise JaxbartError(f"its class, {name}, is not implemented; use a model with {known}.")
+    if name.startswith("MT5") and stored.description:
+        tokenizer_class = (
+            GENERIC  # `transformers` 5 has no such class, and reads the file as it is.
+        )
     for key in filter(stored.settings.get, _REFUSED):
         raise JaxbartError(
             f"tokenizer_config.json sets {key}, which is not implemented; remove it if the model "

@@ -45,7 +45,7 @@ def test_zero_shot_compares_entailment_and_runs_each_distinct_pair_once(monkeypa
         [first.scores["tea"], first.scores["rye"]], softmax(logits[:, [0, 2]])[:, 1], atol=1e-5
     )
     pairs = [
-        model._runtime.tokenizer.wrap(*map(model._runtime.tokenizer.words, ("Tide", x))).ids
+        model._runtime.tokenizer.wrap(*map(model._runtime.tokenizer.text_ids, ("Tide", x))).ids
         for x in ("On tea.", "On rye.")
     ]
     entailment = [model.module(np.array(ids), np.array([2, *ids[:-1]]))[2] for ids in pairs]
@@ -60,7 +60,7 @@ def test_an_answer_is_the_best_span_by_the_logits_of_transformers(name):
     model, expected = family(name), reference(f"families/{name}.npz")
     for row, found in enumerate(model.answer(PAIRS, max_answer_length=4)):
         tokenizer, context = model._runtime.tokenizer, PAIRS[row][1]
-        tokens = tokenizer.wrap(*map(tokenizer.words, PAIRS[row]))
+        tokens = tokenizer.wrap(*map(tokenizer.text_ids, PAIRS[row]))
         places, logits = range(tokens.last_start, len(tokens.ids) - 1), expected["logits"][row]
         spans = [(a, b) for a, b in itertools.product(places, places) if 0 <= b - a < 4]
         first, last = max(spans, key=lambda x: logits[x[0], 0] + logits[x[1], 1])
@@ -112,7 +112,7 @@ def test_a_decoder_scores_a_continuation_and_a_long_text_in_windows():
     whole, ending = model.score(["The mill. It opens", ("The mill.", " It opens")])
     assert_allclose(ending.log_probs, whole.log_probs[-len(ending.tokens) :], atol=1e-5)
     [chunked] = model.score(long, long="chunk")
-    assert chunked.tokens == model._runtime.tokenizer.words(long)[1:]
+    assert chunked.tokens == model._runtime.tokenizer.text_ids(long)[1:]
     with pytest.warns(TruncationWarning):
         assert_allclose(
             model.score(long, long="truncate")[0].log_probs, chunked.log_probs[:159], atol=1e-4
@@ -125,18 +125,19 @@ def test_each_mask_gets_the_modules_best_tokens(name):
     tokenizer = model._runtime.tokenizer
     [filling] = model.fill_mask("The <mask> in </s> [MASK].", top_k=3)
     words = [
-        *tokenizer.words("The"),
+        *tokenizer.text_ids("The"),
         tokenizer.mask_id,
-        *tokenizer.words(" in </s>"),
+        *tokenizer.text_ids(" in </s>"),
         tokenizer.mask_id,
     ]
-    ids = np.array(tokenizer.wrap(words + tokenizer.words(".")).ids)
+    ids = np.array(tokenizer.wrap(words + tokenizer.text_ids(".")).ids)
     for candidates, row in zip(
         filling.masks, softmax(np.asarray(model.module(ids)))[ids == tokenizer.mask_id], strict=True
     ):
         assert [x.ids[0] for x in candidates] == np.argsort(-row)[:3].tolist()
         assert_allclose([x.score for x in candidates], -np.sort(-row)[:3], atol=1e-5)
-    assert filling.text == f"The {filling.candidates[0].token} in </s> {filling.masks[1][0].token}."
+    first, second = (candidates[0].token.removeprefix("##") for candidates in filling.masks)
+    assert filling.text.replace(" ", "") == f"The{first}in</s>{second}."
 
 
 def test_bart_fills_spans_and_keeps_the_rest_of_the_text():
@@ -145,7 +146,7 @@ def test_bart_fills_spans_and_keeps_the_rest_of_the_text():
     assert (len(one.masks), len(two.masks)) == (1, 2)
     assert max(len(x.ids) for x in one.candidates) > 1
     assert_allclose(sum(x.score for x in one.candidates), 1)
-    words, source = model._runtime.tokenizer.words, model._runtime.tokenizer.mask_id
+    words, source = model._runtime.tokenizer.text_ids, model._runtime.tokenizer.mask_id
     source = np.array([0, *words("The"), source, *words(" opens."), 2])
 
     def likelihood(candidate):
