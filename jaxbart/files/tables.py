@@ -138,7 +138,9 @@ def _is_quoted_tsv(file: IO[str], name: str, header: Header) -> bool:
 def _runs_on(row: _TableRow, column: int, separator: str) -> bool:
     """Whether an unquoted cell is followed by the separator and a space, as within a sentence."""
     cells = row.cells[column : column + 2]
-    return len(cells) == 2 and all(cells) and f"{separator} ".join(cells) in row.source
+    joined = f"{separator} ".join(cells)
+    is_padded = f"{joined} " in row.source  # Spaces on both sides only set a cell off.
+    return len(cells) == 2 and all(cells) and joined in row.source and not is_padded
 
 
 def _tight_columns(rows: Iterator[_TableRow], header: Header, fields: Sequence[Field]) -> list[int]:

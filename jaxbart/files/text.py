@@ -17,6 +17,7 @@ from jaxbart.storage import temporary_file, writing_temporary_file
 
 STANDARD_INPUT = "-"
 _CHUNK = 1 << 20
+_LEAST_CONFIDENCE = 0.15  # A sentence of Polish or Turkish gets about 0.2 from chardet.
 _DOCUMENT_SIGNATURES = (b"%PDF-", b"PK\x03\x04", b"{\\rtf")
 
 
@@ -125,7 +126,7 @@ def _guess_encoding(sample: bytes, name: str) -> str:
             f"{name} is not plain text; save it as text, JSONL or CSV, or give --encoding."
         )
     # A few accents in English text fit many code pages, and this one is by far the commonest.
-    is_unsure = guess["confidence"] < chardet.MINIMUM_THRESHOLD
+    is_unsure = guess["confidence"] < _LEAST_CONFIDENCE
     encoding = "Windows-1252" if is_unsure else guess["encoding"]
     if guess["confidence"] < 1:  # Only a byte-order mark is certain.
         warnings.warn(

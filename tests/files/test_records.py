@@ -212,6 +212,10 @@ def test_a_space_after_every_comma_is_only_a_habit(tmp_path, header):
     assert found == [(None, "Warm"), (None, "Dry")]
 
 
+def test_a_padded_cell_is_not_the_rest_of_a_text(tmp_path):
+    assert read(tmp_path, "a.csv", "text,label\nWarm, good \n") == [(None, "Warm")]
+
+
 def test_wide_headers_and_long_cells_leave_the_csv_module_alone(tmp_path):
     limit, text = csv.field_size_limit(), "word " * 50_000 + "end"
     header = [*(f"question_{x}" for x in range(900)), "text"]
