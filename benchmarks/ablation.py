@@ -24,10 +24,10 @@ from benchmarks.random_models import (
 from benchmarks.report import Table, report
 from jaxbart import Config, decoding
 from jaxbart.backends.cpu import NativeBackend, XlaCpuBackend
-from jaxbart.engine.scheduler import draft_length
+from jaxbart.engine.shapes import draft_length
+from jaxbart.engine.weights import Replica
 from jaxbart.functional import encode
 from jaxbart.functional.params import Params
-from jaxbart.tasks.runtime import Replica
 
 SOURCE_LENGTH, OUTPUT_LENGTH, COPIED_RUN = 512, 32, 3
 MakeDecoder = Callable[..., baselines.Decoder]
@@ -64,7 +64,7 @@ def decoder_run(
     source: Array,
 ) -> Callable[[], Array]:
     """A call that decodes `source`. The encoder has already run."""
-    length = draft_length(replica, options, 1, drafts)
+    length = draft_length(replica, options.beams, drafts)
 
     @jax.jit
     def run(params: Params, encoded: Array, source: Array) -> Array:

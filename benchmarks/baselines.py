@@ -10,11 +10,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxbart.engine.step import empty_layers, new_cache, step
 
 from jaxbart.config import Config
 from jaxbart.decoding import Options, Rows
 from jaxbart.decoding.loop import Step
-from jaxbart.engine.step import empty_layers, new_cache, step
 from jaxbart.functional import KeyValues, causal_mask
 from jaxbart.functional.backend import Backend
 from jaxbart.functional.params import Params

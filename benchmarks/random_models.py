@@ -12,9 +12,9 @@ import numpy as np
 from benchmarks.machine import describe_cpu
 from jaxbart.backends import fastest_backend
 from jaxbart.config import Config, Precision
+from jaxbart.engine.weights import Replica
 from jaxbart.hub.family import NATIVE, Stored
 from jaxbart.hub.weights import build_params
-from jaxbart.tasks.runtime import Replica
 
 ROUNDS = 3
 

@@ -13,7 +13,7 @@ from jaxbart.errors import JaxbartError, TruncationWarning
 if TYPE_CHECKING:
     from jaxbart import decoding, functional, nn, training
     from jaxbart.engine.tokens import generate_tokens
-    from jaxbart.model import Model, load
+    from jaxbart.model import Model, from_config, from_module, load
     from jaxbart.tasks.results import Result
 
 __version__ = "0.1.0"
@@ -24,6 +24,8 @@ __all__ = [
     "Result",
     "TruncationWarning",
     "decoding",
+    "from_config",
+    "from_module",
     "functional",
     "generate_tokens",
     "load",
@@ -35,6 +37,8 @@ __all__ = [
 _HOMES = {
     "Model": "model",
     "load": "model",
+    "from_config": "model",
+    "from_module": "model",
     "Result": "tasks.results",
     "generate_tokens": "engine.tokens",
 }

@@ -13,10 +13,18 @@ from jaxbart.errors import (
 )
 
 Activation = Literal["gelu", "gelu_new", "relu", "silu", "swish"]
-Positions = Literal["learned", "sinusoidal", "sinusoidal_halves", "relative"]
+Positions = Literal[
+    "learned",
+    "sinusoidal",
+    "sinusoidal_halves",
+    "sinusoidal_m2m",
+    "relative",
+    "learned_relative",
+    "none",
+]
 NormPlacement = Literal["post", "pre"]
 NormType = Literal["layer", "rms"]
-Head = Literal["language", "masked-language", "classifier", "span", "none"]
+Head = Literal["language", "masked-language", "classifier", "tokens", "span", "none"]
 Precision = Literal["float32", "bfloat16", "int8"]
 Side = Literal["encoder", "decoder"]
 
@@ -91,7 +99,7 @@ class Config:
     scale_output: bool = False
     output_bias: bool = True
     labels: tuple[str, ...] = ()
-    classifier_activation: Literal["tanh", "relu"] = "tanh"
+    classifier_activation: Literal["tanh", "relu", "none"] = "tanh"
 
     dropout: float = 0.1
     attention_dropout: float = 0.0
@@ -147,8 +155,9 @@ class Config:
             elif get_origin(field.type) is Literal:
                 require_choice(field.name, value, get_args(field.type))
         are_names = is_list_of(self.labels, lambda label: isinstance(label, str))
-        are_names = are_names and len(set(self.labels)) == len(self.labels) <= MOST_LABELS
-        require(are_names, "labels", self.labels, f"up to {MOST_LABELS:,} different names")
+        are_names = are_names and len(set(self.labels)) == len(self.labels)
+        require(are_names, "labels", self.labels, "different names")
+        require_integer("The number of labels", len(self.labels), 0, MOST_LABELS)
 
     def _check_combinations(self) -> None:
         if not self.sides:
@@ -165,8 +174,10 @@ class Config:
                 f"With {self.decoder_layers} decoder_layers, head must be {fitting!r}, "
                 f"not {self.head!r}."
             )
-        if (self.head == "classifier") != bool(self.labels):
-            raise JaxbartError('labels and head="classifier" go together; set both or neither.')
+        if (self.head in ("classifier", "tokens")) != bool(self.labels):
+            raise JaxbartError(
+                'labels and head="classifier" (or "tokens") go together; set both or neither.'
+            )
         if self.relative_max_distance <= self.relative_buckets // 2:
             raise JaxbartError("relative_max_distance must exceed half of relative_buckets.")
 

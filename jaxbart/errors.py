@@ -2,10 +2,13 @@
 
 import difflib
 import math
+import reprlib
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from numbers import Integral, Real
 from typing import Any
+
+_SHORT = reprlib.Repr(maxstring=80, maxother=80, maxlevel=3)
 
 
 class JaxbartError(ValueError):
@@ -27,7 +30,7 @@ def blamed_on(place: str) -> Iterator[None]:
 
 def require(holds: bool, name: str, value: object, expected: str) -> None:
     if not holds:
-        raise JaxbartError(f"{name} must be {expected}, not {value!r}.")
+        raise JaxbartError(f"{name} must be {expected}, not {_SHORT.repr(value)}.")
 
 
 def is_integer(value: object) -> bool:

@@ -1,36 +1,54 @@
 """A loaded checkpoint: text in; text, labels or numbers out. docs/api.md lists the settings."""
 
+import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Unpack
 
+import jax
 import numpy as np
 from jaxtyping import Float
 
 from jaxbart.analysis.trace import Trace, trace
 from jaxbart.config import Config, Precision
 from jaxbart.decoding import Options
-from jaxbart.engine.step import precision_of
-from jaxbart.errors import JaxbartError, require_choice
+from jaxbart.engine.weights import precision_of
+from jaxbart.errors import JaxbartError, require, require_choice, require_integer
+from jaxbart.functional import init
 from jaxbart.functional.params import Params
-from jaxbart.hub.checkpoint import write_checkpoint
+from jaxbart.hub.checkpoint import Checkpoint
+from jaxbart.hub.modules import restore_module, save_model
+from jaxbart.hub.settings import Settings
+from jaxbart.tasks import arguments
 from jaxbart.tasks.answer import Answer, Answerer
+from jaxbart.tasks.arrivals import in_bursts
 from jaxbart.tasks.classify import Classification, Classifier
+from jaxbart.tasks.documents import generation_task
 from jaxbart.tasks.embed import Embedder
 from jaxbart.tasks.fill_mask import Filling, MaskFiller
-from jaxbart.tasks.generation import Generation, Streaming, options_for
+from jaxbart.tasks.generation import Streaming, options_for
 from jaxbart.tasks.results import Result
 from jaxbart.tasks.runtime import SUMMARIES, Runtime
 from jaxbart.tasks.score import Likelihood, Scorer
 from jaxbart.tasks.sources import CUT_OR_REFUSE, Long, Source, prompt_ids, source_parts
 from jaxbart.tasks.task import configured, prepared, run_all
+from jaxbart.tokenize.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from jaxbart.nn.models import Transformer
 
 Pair = tuple[str, str]
 
 
 def load(
-    model: str | os.PathLike[str], *, precision: Precision = "float32", revision: str | None = None
+    model: str | os.PathLike[str],
+    *,
+    precision: Precision = "float32",
+    revision: str | None = None,
+    subfolder: str | None = None,
+    module: "Transformer | None" = None,
 ) -> "Model":
     """Load a checkpoint from the Hugging Face Hub, by name, or from a folder.
 
@@ -39,14 +57,59 @@ def load(
         precision: "float32" gives the answers of `transformers`; "bfloat16" and "int8" are smaller
             and faster.
         revision: a branch, tag or commit on the Hub.
+        subfolder: where in the repository or folder the checkpoint is.
+        module: put the weights into this module, which you built as it was when it was saved.
     """
-    return Model(Runtime.load(model, precision, revision))
+    if module is None:
+        return Model(Runtime.load(model, precision, revision, subfolder))
+    _check_module(module)
+    require(precision == "float32", "With a module, precision", precision, "left out")
+    return Model(Runtime(restore_module(module, model, revision, subfolder)))
+
+
+def from_module(module: "Transformer", *, like: "Model | None" = None) -> "Model":
+    """A `Model` that runs a module of `jaxbart.nn`, with whatever children you replaced.
+
+    It has the tokenizer and default options of `like`. Without that, it takes ids.
+    """
+    _check_module(module)
+    if like is None:
+        return _without_tokenizer(module, module.config)
+    require(isinstance(like, Model), "like", like, "a Model")
+    if module.config.vocab_size < like.config.vocab_size:
+        raise JaxbartError(
+            f"The module has {module.config.vocab_size:,} token ids, and `like` has "
+            f"{like.config.vocab_size:,}; build it with that vocab_size."
+        )
+    weights: Any = module
+    settings = replace(like._runtime.settings, config=module.config)
+    return Model(Runtime(Checkpoint(weights, settings, like._runtime.optional_tokenizer)))
+
+
+def from_config(config: Config, *, seed: int = 0) -> "Model":
+    """A `Model` with random weights. It takes ids, starts from id 0, and has no EOS."""
+    require(isinstance(config, Config), "config", config, "a jaxbart.Config")
+    require_integer("seed", seed, 0, 2**32 - 1)
+    return _without_tokenizer(init(config, jax.random.key(seed)), config)
+
+
+def _without_tokenizer(weights: Any, config: Config) -> "Model":
+    settings = Settings(config, options={"decoder_start_token_id": 0})
+    return Model(Runtime(Checkpoint(weights, settings, None)))
+
+
+def _check_module(module: object) -> None:
+    from jaxbart.nn.changes import check_model  # Late, since Flax is slow to import.
+
+    check_model(module)
 
 
 class Model:
     """Weights, tokenizer and default options. Get one from `jaxbart.load`.
 
-    A task gives one result for each input, in order, and checks all inputs before any runs.
+    A task gives one result for each input, in order, and checks all inputs before any runs. With
+    `special_tokens=True` it reads control tokens in a text as tokens, and keeps them in its
+    output. Threads may share a model, and then share its batches.
     """
 
     def __init__(self, runtime: Runtime) -> None:
@@ -58,26 +121,45 @@ class Model:
 
     @property
     def params(self) -> Params:
-        """The weights, for the pure functions of `jaxbart.functional` and `jaxbart.training`."""
+        """The weights, for the pure functions of `jaxbart.functional` and `jaxbart.training`.
+
+        A dictionary cannot hold replaced layers, so with those it is a copy of the module.
+        """
         return self._runtime.params
 
     @property
-    def module(self) -> Any:
-        """The Flax module. Changes to its weights show in every task, and in `save`."""
-        return self._runtime.module
+    def module(self) -> "Transformer":
+        """The Flax module. Changes to its weights and layers show in every task, and in `save`."""
+        return self._runtime.weights.module
 
-    def tokenize(self, text: Source, *, long: Long = "error", name: str = "The text") -> list[int]:
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """Has `encode(text)` and `decode(ids)`."""
+        return self._runtime.tokenizer
+
+    def tokenize(
+        self,
+        text: Source,
+        *,
+        long: Long = "error",
+        name: str = "The text",
+        special_tokens: bool = False,
+    ) -> list[int]:
         """A source's ids, checked against the model. Messages call the source `name`."""
         require_choice("long", long, CUT_OR_REFUSE)
+        runtime, _ = self._split({"special_tokens": special_tokens})
         if self.config.has_encoder:
-            return source_parts(self._runtime, text, name, long)[0]
-        return prompt_ids(self._runtime, text, name, long, self._runtime.window)
+            return source_parts(runtime, text, name, long)[0]
+        return prompt_ids(runtime, text, name, long, runtime.window)
 
-    def options(self, *, task: str | None = None, **options: Any) -> Options:
+    def options(self, **options: Unpack[arguments.DecodingArguments]) -> Options:
         """The checkpoint's defaults, then its `task_specific_params[task]`, then `options`."""
-        return options_for(self._runtime, task, options)
+        task = options.pop("task", None)
+        return options_for(self._runtime, task, dict(options))
 
-    def generate(self, texts: str | Iterable[Source], **options: Any) -> list[Result]:
+    def generate(
+        self, texts: str | Iterable[Source], **options: Unpack[arguments.GenerateArguments]
+    ) -> list[Result]:
         """Decode from each text or list of ids. A model without an encoder continues it.
 
         Args:
@@ -89,51 +171,105 @@ class Model:
                 and by default is on where it helps.
             options: also a `task`, and the decoding options of docs/decoding.md.
         """
-        return run_all(Generation(self._runtime, **options), texts)
+        runtime, settings = self._split(options)
+        return run_all(generation_task(runtime, **settings), texts)
 
-    def summarize(self, texts: str | Iterable[Source], **options: Any) -> list[Result]:
-        """`generate`, with the checkpoint's settings for summaries, and `long="chunk"`."""
-        return self.generate(texts, **{"task": SUMMARIES, "long": "chunk", **options})
+    def summarize(
+        self, texts: str | Iterable[Source], **options: Unpack[arguments.SummarizeArguments]
+    ) -> list[Result]:
+        """`generate`, with the checkpoint's settings for summaries, and `long="chunk"`.
 
-    def iter_generate(self, texts: str | Iterable[Source], **options: Any) -> Iterator[Result]:
-        """`generate`, giving results as they become ready and reading only a few batches ahead."""
-        generation = Generation(self._runtime, **options)
-        return generation.run(prepared(generation, texts))
+        The parts' summaries are joined or, with `merge="summary"`, summarised in turn.
+        """
+        settings: Any = {"task": SUMMARIES, "long": "chunk", **options}
+        return self.generate(texts, **settings)
 
-    def stream(self, text: Source, **options: Any) -> Iterator[str]:
+    def iter_generate(
+        self, texts: str | Iterable[Source], **options: Unpack[arguments.GenerateArguments]
+    ) -> Iterator[Result]:
+        """`generate`, giving results as they become ready and reading only a few batches ahead.
+
+        An iterator is read by another thread, so that waiting for it holds back no result.
+        """
+        runtime, settings = self._split(options)
+        task = generation_task(runtime, **settings)
+        if isinstance(texts, Collection) or not isinstance(texts, Iterable):
+            return task.run(prepared(task, texts))
+        return itertools.chain.from_iterable(
+            task.run(task.prepare(text, f"texts[{index}]") for index, text in burst)
+            for burst in in_bursts(enumerate(texts))
+        )
+
+    def stream(self, text: Source, **options: Unpack[arguments.GenerateArguments]) -> Iterator[str]:
         """Pieces of one greedy or sampled text as they are generated."""
-        generation = Streaming(self._runtime, **options)
+        runtime, settings = self._split(options)
+        generation = Streaming(runtime, **settings)
         return generation.stream(generation.prepare(text, "The text"))
 
-    def fill_mask(self, texts: str | Iterable[str], **settings: Any) -> list[Filling]:
+    def fill_mask(
+        self, texts: str | Iterable[str], **settings: Unpack[arguments.FillMaskArguments]
+    ) -> list[Filling]:
         """The `top_k` candidates for each `<mask>`: tokens from an encoder, and spans from BART."""
-        return run_all(configured(MaskFiller, self._runtime, settings), texts)
+        return run_all(self._task(MaskFiller, settings), texts)
 
-    def classify(self, texts: str | Iterable[str | Pair], **settings: Any) -> list[Classification]:
+    def classify(
+        self, texts: str | Iterable[str | Pair], **settings: Unpack[arguments.ClassifyArguments]
+    ) -> list[Classification]:
         """Label each text or pair. With `labels`, an entailment model chooses among those."""
-        return run_all(configured(Classifier, self._runtime, settings), texts)
+        return run_all(self._task(Classifier, settings), texts)
 
-    def answer(self, pairs: Iterable[Pair], **settings: Any) -> list[Answer]:
+    def answer(
+        self, pairs: Iterable[Pair], **settings: Unpack[arguments.AnswerArguments]
+    ) -> list[Answer]:
         """For each (question, context), the span that answers it. Contexts may be long."""
-        return run_all(configured(Answerer, self._runtime, settings), pairs, "pairs")
+        return run_all(self._task(Answerer, settings), pairs, "pairs")
 
-    def embed(self, texts: str | Iterable[str], **settings: Any) -> Float[np.ndarray, "text model"]:
+    def embed(
+        self, texts: str | Iterable[str], **settings: Unpack[arguments.EmbedArguments]
+    ) -> Float[np.ndarray, "text width"]:
         """A vector for each text, by `pooling` its final hidden states."""
-        vectors = run_all(configured(Embedder, self._runtime, settings), texts)
-        return np.array(vectors, np.float32).reshape(-1, self.config.d_model)
+        embedder = self._task(Embedder, settings)
+        width = getattr(embedder, "width", self.config.d_model)
+        return np.array(run_all(embedder, texts), np.float32).reshape(-1, width)
 
-    def score(self, texts: str | Iterable[str | Pair], **settings: Any) -> list[Likelihood]:
+    def score(
+        self, texts: str | Iterable[str | Pair], **settings: Unpack[arguments.ScoreArguments]
+    ) -> list[Likelihood]:
         """The log-likelihood of each text, or of the target in each (source, target)."""
-        return run_all(configured(Scorer, self._runtime, settings), texts)
+        return run_all(self._task(Scorer, settings), texts)
 
     def trace(
-        self, text: str, target: str | None = None, *, candidates: int = 5, **options: Any
+        self,
+        text: str,
+        target: str | None = None,
+        *,
+        candidates: int = 5,
+        **options: Unpack[arguments.GenerateArguments],
     ) -> Trace:
         """Attention, hidden states and each step's best tokens. A missing target is generated."""
-        return trace(self._runtime, text, target, candidates, options)
+        runtime, settings = self._split(options)
+        return trace(runtime, text, target, candidates, settings)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write a new folder for `load`, and for `transformers` if it has the architecture."""
-        if precision_of(self.params) != "float32":
+        """Write a new folder for `load`, and for `transformers` if it has the architecture.
+
+        If layers were replaced, `load` needs a `module` that has them.
+        """
+        checkpoint = self._runtime.checkpoint
+        precision, is_stock = (
+            precision_of(checkpoint.params),
+            isinstance(checkpoint.params, Mapping),
+        )
+        if precision == "int8" or (is_stock and precision != "float32"):
             raise JaxbartError("Only float32 weights are saved; load the model in float32.")
-        write_checkpoint(Path(folder), self._runtime.checkpoint)
+        save_model(Path(folder), checkpoint)
+
+    def _split(self, given: Mapping[str, Any]) -> tuple[Runtime, dict[str, Any]]:
+        """The runtime that `special_tokens` asks for, and the other settings."""
+        settings = dict(given)
+        wanted = settings.pop("special_tokens", False)
+        require(isinstance(wanted, bool), "special_tokens", wanted, "true or false")
+        return self._runtime.with_special_tokens() if wanted else self._runtime, settings
+
+    def _task[T](self, kind: Callable[..., T], settings: Mapping[str, Any]) -> T:
+        return configured(kind, *self._split(settings))

@@ -10,16 +10,18 @@ from jaxtyping import Array, Float
 
 from jaxbart.config import Config
 from jaxbart.engine.examples import IGNORED, Batch, Example, pad_examples
-from jaxbart.errors import JaxbartError, require_integer
+from jaxbart.errors import JaxbartError, require_choice, require_integer
 from jaxbart.functional import attention_weights, heads
 from jaxbart.functional.backend import Backend
-from jaxbart.functional.params import Params
+from jaxbart.functional.masks import Mask
+from jaxbart.functional.network import Weights
+from jaxbart.functional.positions import dense_bias
 from jaxbart.functional.transformer import final_states
 from jaxbart.host import require_memory
 from jaxbart.tasks.generation import Generation
 from jaxbart.tasks.runtime import Runtime
 from jaxbart.tasks.score import Scorer
-from jaxbart.tasks.sources import fitted, words_of
+from jaxbart.tasks.sources import CUT_OR_REFUSE, fitted, ids_of
 
 Arrays = dict[str, np.ndarray]
 
@@ -46,20 +48,13 @@ class Trace:
 
 @dataclass(frozen=True)
 class _Recorder(Backend):
-    layer_inputs: list[Array] = field(default_factory=list)
     weights: list[Array] = field(default_factory=list)
 
-    def layer(self, block: Any) -> Any:
-        def recorded(params: Any, x: Array, *others: Any, **named: Any) -> Any:
-            self.layer_inputs.append(x[0])
-            return block(params, x, *others, **named)
-
-        return recorded
-
-    def attention(
-        self, query: Array, key: Array, value: Array, mask: Array | None, **extras: Any
-    ) -> Array:
-        self.weights.append(attention_weights(query, key, mask, **extras)[0])
+    def attention(self, query: Array, key: Array, value: Array, mask: Mask, **extras: Any) -> Array:
+        queries, bias = query.shape[-2], extras.get("bias")
+        visible = mask.dense(queries, key.shape[-2])[..., None, :, :]
+        bias = None if bias is None else dense_bias(bias, queries)
+        self.weights.append(attention_weights(query, key, visible, bias=bias)[0])
         return super().attention(query, key, value, mask, **extras)
 
 
@@ -94,16 +89,26 @@ def trace(
     )
 
 
-def _record(params: Params, config: Config, batch: Batch) -> tuple[Arrays, Arrays]:
+def _record(params: Weights, config: Config, batch: Batch) -> tuple[Arrays, Arrays]:
     """Hidden states by side, and attention weights by kind."""
     recorder, split = _Recorder(), config.encoder_layers
-    last = final_states(params, config, batch.source, batch.target, backend=recorder)[0]
+    inputs: list[Array] = []
+    with jax.disable_jit():  # Or the layers would run in programs of their own, unseen.
+        last = final_states(
+            params, config, batch.source, batch.target, record=inputs.append, backend=recorder
+        )
+    maps = split + config.decoder_layers * len(config.sides)
+    if (len(inputs), len(recorder.weights)) != (split + config.decoder_layers, maps):
+        raise JaxbartError(
+            "A replaced layer attends in a way of its own, which trace cannot record; have it take "
+            "**context and pass that on to jaxbart.nn's attention."
+        )
     states = {}
     if config.has_encoder:
-        encoded = final_states(params, config, batch.source, None)[0] if batch.target else last
-        states["encoder"] = np.stack([*recorder.layer_inputs[:split], encoded])
+        encoded = final_states(params, config, batch.source, None) if batch.target else last
+        states["encoder"] = np.concatenate([*inputs[:split], encoded])
     if config.has_decoder:
-        states["decoder"] = np.stack([*recorder.layer_inputs[split:], last])
+        states["decoder"] = np.concatenate([*inputs[split:], last])
     later = recorder.weights[split:]
     causal, cross = (later[::2], later[1::2]) if config.has_encoder else (later, [])
     weights = {"encoder": recorder.weights[:split], "causal": causal, "cross": cross}
@@ -134,12 +139,13 @@ def _example(
 ) -> tuple[Example, str]:
     """What the model reads, with the labels that it is to predict; and those as text."""
     config, name = runtime.config, "The text"
+    require_choice("long", options.get("long", "error"), CUT_OR_REFUSE)
     if config.head != "language":
         if target is not None or options:
             raise JaxbartError(
                 "This model does not generate; leave out the target and any options."
             )
-        tokens = fitted(runtime, name, "error", words_of(runtime.tokenizer, text, name))
+        tokens = fitted(runtime, name, "error", ids_of(runtime, text, name, "error"))
         return runtime.settings.example_of(tokens), ""
     if target is not None:
         if unused := options.keys() - {"task"}:

@@ -1,6 +1,7 @@
 """The fastest `Backend` for inference on each kind of device."""
 
 import os
+from dataclasses import replace
 
 from jaxbart.backends.cpu import NativeBackend, cpu_backend
 from jaxbart.backends.gpu import FusedAttentionBackend, has_cudnn_attention
@@ -18,6 +19,12 @@ def reads_float16(platform: str) -> bool:
 
 
 def fastest_backend(platform: str, config: Config, precision: Precision) -> Backend:
+    # Beside narrow weights, keys and values would be much of what a step reads.
+    cache_dtype = None if precision == "float32" else "bfloat16"
+    return replace(_for_device(platform, config, precision), cache_dtype=cache_dtype)
+
+
+def _for_device(platform: str, config: Config, precision: Precision) -> Backend:
     if platform == "cpu":
         return cpu_backend(precision)
     head_width = config.stack(config.sides[0]).head_width

@@ -3,7 +3,6 @@
 import math
 import os
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +11,15 @@ from jaxtyping import Array, Bool
 
 from jaxbart.backends.build import register_kernels, supported_instruction_sets
 from jaxbart.backends.kernels import Kernels
-from jaxbart.config import Precision
+from jaxbart.config import Activation, NormType, Precision
 from jaxbart.errors import JaxbartError
+from jaxbart.functional.activations import activate
 from jaxbart.functional.backend import Backend
 from jaxbart.functional.int8 import ROTATION_BLOCK, Int8Matrix, RotatedMatrix
 from jaxbart.functional.linear import LinearParams, Weight, contract, widen
+from jaxbart.functional.masks import Mask
+from jaxbart.functional.norm import NormParams
+from jaxbart.functional.positions import Bias, dense_bias
 from jaxbart.host import cpu_features
 
 _FLOAT_TYPES = ("float32", "float16", "bfloat16")
@@ -40,16 +43,16 @@ def cpu_backend(precision: Precision) -> "XlaCpuBackend":
 class XlaCpuBackend(Backend):
     """Plain JAX, arranged for XLA's CPU back end."""
 
-    def linear(self, params: LinearParams, x: Array) -> Array:
+    def linear(self, params: LinearParams, x: Array, activation: Activation | None = None) -> Array:
         weight = params["weight"]
-        if isinstance(weight, tuple) or math.prod(x.shape[:-1]) > _FEW_ROWS:
-            return super().linear(params, x)
+        if isinstance(weight, tuple) or self.compute_dtype or math.prod(x.shape[:-1]) > _FEW_ROWS:
+            return super().linear(params, x, activation)
         weight = widen(weight)
         # XLA repacks a product's right operand on every call, so make that the small one.
         # The barriers keep it from undoing the transposes.
         columns = lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T.astype(weight.dtype))
         product: Array = lax.optimization_barrier(contract("oi,ir->or", weight, columns))
-        return product.T.reshape(*x.shape[:-1], -1) + params.get("bias", 0)
+        return activate(product.T.reshape(*x.shape[:-1], -1) + params.get("bias", 0), activation)
 
 
 @jax.tree_util.register_dataclass
@@ -80,30 +83,50 @@ class NativeBackend(XlaCpuBackend):
     def only(self, live: Bool[Array, "*rows"] | None) -> "NativeBackend":
         return replace(self, live=live)
 
-    def linear(self, params: LinearParams, x: Array) -> Array:
+    def linear(self, params: LinearParams, x: Array, activation: Activation | None = None) -> Array:
         weight, bias, rows = params["weight"], params.get("bias"), x.shape[:-1]
         too_many = self.only_few_rows and math.prod(rows) > _FEW_ROWS // 2
         if too_many or not self._multiplies(weight, x.shape[-1]):
-            return super().linear(params, x)
+            return super().linear(params, x, activation)
         assert isinstance(weight, RotatedMatrix) or not isinstance(weight, tuple)
         shapes = [leaf.shape for leaf in jax.tree.leaves((weight, bias))]
         outs = shapes[0][0]
         if shapes[0] != (outs, x.shape[-1]) or not set(shapes[1:]) <= {(outs,), (outs, 1)}:
             raise JaxbartError(f"Rows {x.shape} do not fit a weight and bias of shapes {shapes}.")
-        return self.kernels.linear(x, weight, bias, self._live(rows), None)
+        return self.kernels.linear(x, weight, bias, self._live(rows), activation)
+
+    def normalize(self, params: NormParams, x: Array, kind: NormType, epsilon: float) -> Array:
+        fits = all(leaf.shape == x.shape[-1:] for leaf in jax.tree.leaves(params))
+        if not (fits and x.dtype == jnp.float32 and self._fills_vectors(x.shape[-1])):
+            return super().normalize(params, x, kind, epsilon)
+        centre = kind != "rms"
+        bias = params.get("bias") if centre else None
+        return self.kernels.normalize(
+            x, None, params["scale"], bias, centre=centre, epsilon=epsilon
+        )
 
     def attention(
-        self, query: Array, key: Array, value: Array, mask: Array | None, **extras: Any
+        self,
+        query: Array,
+        key: Array | Int8Matrix,
+        value: Array | Int8Matrix,
+        mask: Mask,
+        *,
+        bias: Bias | None = None,
+        dropout_rate: float = 0.0,
+        dropout_key: Array | None = None,
     ) -> Array:
-        if "dropout_key" in extras or not self._attends(query, key, value):
-            return super().attention(query, key, value, mask, **extras)
+        if dropout_key is not None or not self._attends(query, key, value):
+            return super().attention(
+                query, key, value, mask, bias=bias, dropout_rate=dropout_rate, dropout_key=dropout_key
+            )
         batch, heads, queries, _ = query.shape
-        keys, bias = key.shape[-2], extras.get("bias")
-        visible = jnp.broadcast_to(True if mask is None else mask, (batch, 1, queries, keys))[:, 0]
-        visible &= self._live((batch, queries))[..., None]
+        keys = jax.tree.leaves(key)[0].shape[-2]
+        visible = mask.dense(queries, keys) & self._live((batch, queries))[..., None]
         if bias is not None:
-            shape = jnp.broadcast_shapes(bias.shape, (1, heads, queries, keys))
-            bias = jnp.broadcast_to(bias, shape)
+            bias = dense_bias(bias, queries)
+            bias = jnp.broadcast_to(bias, jnp.broadcast_shapes(bias.shape, (1, heads, queries, keys)))
+        visible = jnp.broadcast_to(visible, (batch, queries, keys))
         return self.kernels.attention(query, key, value, visible, bias)
 
     def log_sum_exp(self, logits: Array) -> Array:
@@ -120,7 +143,7 @@ class NativeBackend(XlaCpuBackend):
         return jnp.asarray(self.live, bool) if applies else jnp.ones(rows, bool)
 
     def _fills_vectors(self, width: int) -> bool:
-        return width > 0 and width % self.kernels.instructions.lanes == 0
+        return self.compute_dtype is None and width > 0 and width % self.kernels.instructions.lanes == 0
 
     def _multiplies(self, weight: Weight, inputs: int) -> bool:
         if isinstance(weight, RotatedMatrix):

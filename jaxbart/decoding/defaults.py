@@ -27,7 +27,6 @@ UNSUPPORTED: dict[str, Any] = {
     "num_beam_groups": 1,
     "penalty_alpha": 0.0,
     "remove_invalid_values": False,
-    "renormalize_logits": False,
     "sequence_bias": None,
     "stop_strings": None,
     "token_healing": False,
@@ -37,6 +36,7 @@ UNSUPPORTED: dict[str, Any] = {
 }
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+_MODES = {"do_sample", "num_beams"}
 _BEAM_RANKING = ("length_penalty", "length_alpha", "early_stopping")
 _RIVALS = (
     ("max_length", "max_new_tokens"),
@@ -65,6 +65,12 @@ def resolve_options(inherited: Mapping[str, Any], requested: Mapping[str, Any]) 
             remedy = "leave it out" if name in asked else f"pass {name}=None, or delete it there"
             origin = "" if name in asked else ", which the checkpoint's configuration sets"
             raise JaxbartError(f"jaxbart does not support the option {name}{origin}; {remedy}.")
+    if merged.get("do_sample") and merged.get("num_beams", 1) != 1 and not asked & _MODES:
+        warnings.warn(
+            "The checkpoint sets both do_sample and num_beams, and jaxbart samples with one beam; "
+            "pass do_sample=False (--no-do-sample) for beam search.",
+            stacklevel=2,
+        )
     for name in _pointless(merged, asked) - asked:
         merged.pop(name, None)
     if "decoder_start_token_id" not in merged:

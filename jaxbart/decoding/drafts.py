@@ -1,4 +1,4 @@
-"""Guess each lane's next tokens by copying from the source, as summaries mostly do.
+"""Guess each beam's next tokens by copying from the source, as summaries mostly do.
 
 A guess only saves a pass when the search then picks that very token, so it cannot change a result.
 """
@@ -38,18 +38,18 @@ def copy_from_source(
 
 def draft(
     plan: Plan, search: Search
-) -> tuple[Int[Array, "depth lanes"], Bool[Array, "depth lanes"]]:
-    """Each lane's newest token and then its drafts, and which of them are worth computing."""
+) -> tuple[Int[Array, "depth beams"], Bool[Array, "depth beams"]]:
+    """Each beam's newest token and then its drafts, and which of them are worth computing."""
     tokens = search.running.tokens[None, :, search.length - 1]
     if plan.depth > 1:
         shortest_match = jnp.where(search.length - search.last_hit < _PATIENCE, 1, 2)
 
-        def draft_lane(lane: Array) -> Array:
-            history = History(lane, search.length, search.source)
+        def draft_beam(beam: Array) -> Array:
+            history = History(beam, search.length, search.source)
             return copy_from_source(history, plan.depth - 1, shortest_match)
 
-        tokens = jnp.concatenate([tokens, jax.vmap(draft_lane, out_axes=1)(search.running.tokens)])
-    # Lanes advance together, so a draft is useless unless every live lane has one that deep.
+        tokens = jnp.concatenate([tokens, jax.vmap(draft_beam, out_axes=1)(search.running.tokens)])
+    # Beams advance together, so a draft is useless unless every live beam has one that deep.
     complete = ((tokens != NO_TOKEN) | ~search.live).all(-1)
     fits = search.length + jnp.arange(plan.depth) < plan.max_length
     return jnp.maximum(tokens, 0), (complete & fits)[:, None] & search.live

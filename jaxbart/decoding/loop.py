@@ -19,7 +19,7 @@ from jaxbart.decoding.drafts import draft
 from jaxbart.decoding.plan import Plan
 from jaxbart.decoding.processors import NO_TOKEN, resolve_bounds
 from jaxbart.decoding.sampler import extend_samples
-from jaxbart.decoding.search import Search, begin_search
+from jaxbart.decoding.search import Ranker, Search, begin_search
 
 
 class Rows(NamedTuple):
@@ -36,30 +36,24 @@ Step = Callable[[Any, Rows], tuple[Float[Array, "batch rows vocab"], Any]]
 
 
 class State(NamedTuple):
+    """All but the cache has an entry for each input."""
+
     cache: Any
-    search: Search  # One for each input.
-    ancestry: Bool[Array, "batch lanes slots"]  # The slots that hold each lane's past.
+    plan: Plan
+    search: Search
+    ancestry: Bool[Array, "batch beams slots"]  # The slots that hold each beam's past.
 
 
-def shared_prompts(plan: Plan, batch: int) -> Int[Array, "batch prompt"]:
-    return jnp.broadcast_to(plan.prompt, (batch, len(plan.prompt)))
-
-
-def begin(
-    plan: Plan,
-    cache: Any,
-    prompts: Int[Array, "batch prompt"],
-    source: Int[Array, "batch source"],
-    keys: Array,
-) -> State:
+def begin(plans: Plan, cache: Any, source: Int[Array, "batch source"], keys: Array) -> State:
     """The state before the first pass, given a cache that `prefill` has seen."""
-    search = jax.vmap(partial(begin_search, plan))(prompts, source, keys)
-    in_prompt = jnp.arange(plan.slots) < search.prompt_length[:, None, None] - 1
-    return State(cache, search, jnp.broadcast_to(in_prompt, (len(keys), plan.lanes, plan.slots)))
+    search = jax.vmap(begin_search)(plans, source, keys)
+    in_prompt = jnp.arange(plans.slots) < search.prompt_length[:, None, None] - 1
+    ancestry = jnp.broadcast_to(in_prompt, (len(keys), plans.beams, plans.slots))
+    return State(cache, plans, search, ancestry)
 
 
 def prefill(step: Step, cache: Any, prompts: Int[Array, "batch prompt"], slots: int) -> Any:
-    """Store each prompt in one pass, once for all lanes. Its last token is left for the loop."""
+    """Store each prompt in one pass, once for all beams. Its last token is left for the loop."""
     batch, length = prompts[:, 1:].shape
     if length == 0:
         return cache
@@ -73,73 +67,84 @@ def prefill(step: Step, cache: Any, prompts: Int[Array, "batch prompt"], slots: 
     return step(cache, rows)[1]
 
 
-def run(
-    step: Step, plan: Plan, state: State, proceed: Callable[[State], Array], passes_per_check: int
-) -> State:
-    """Scan passes for as long as `proceed` holds. Inputs that are done stay as they are.
+def scan_passes(step: Step, state: State, passes: int, ranker: Ranker) -> State:
+    """Inputs that are done stay as they are. An accelerator needs no help from the host."""
+    return lax.scan(lambda state, _: (one_pass(step, state, ranker), None), state, length=passes)[0]
 
-    An accelerator waits for the host at each check but not within a scan.
+
+def one_pass(step: Step, state: State, ranker: Ranker, *, in_turn: bool = False) -> State:
+    """Run the model once, then extend each search for as long as its logits are known.
+
+    Searches go side by side, or `in_turn`, which suits a CPU: those that are done cost nothing.
     """
-
-    def scan_passes(state: State) -> State:
-        return lax.scan(
-            lambda state, _: (one_pass(step, plan, state), None), state, length=passes_per_check
-        )[0]
-
-    return lax.while_loop(proceed, scan_passes, state)
-
-
-def one_pass(step: Step, plan: Plan, state: State) -> State:
-    """Run the model once, then extend each search for as long as its logits are known."""
     with jax.named_scope("draft"):
-        rows = jax.vmap(partial(_lay_out_rows, plan))(state.search, state.ancestry)
+        rows = jax.vmap(_lay_out_rows)(state.plan, state.search, state.ancestry)
     logits, cache = step(state.cache, rows)
     with jax.named_scope("search"):
-        extend = jax.vmap(partial(_extend_search, plan))
-        search, ancestry = extend(state.search, state.ancestry, rows, logits.astype(jnp.float32))
-    return State(cache, search, ancestry)
+        extend = partial(_extend_search, ranker)
+        inputs = (state.plan, state.search, state.ancestry, rows, logits.astype(jnp.float32))
+        if in_turn:
+            search, ancestry = lax.map(lambda one: extend(*one), inputs)
+        else:
+            search, ancestry = jax.vmap(extend)(*inputs)
+    return State(cache, state.plan, search, ancestry)
 
 
-def _lay_out_rows(plan: Plan, search: Search, ancestry: Bool[Array, "lanes slots"]) -> Rows:
-    """One input's rows: a chain of `depth` tokens for each lane, the lanes interleaved."""
+def _lay_out_rows(plan: Plan, search: Search, ancestry: Bool[Array, "beams slots"]) -> Rows:
+    """One input's rows: a chain of `depth` tokens for each beam, the beams interleaved.
+
+    Say beams A and B are at their second token, each with one draft, and both descend from the
+    start token in slot 0. Then `offset` is 2, and the rows and their masks are:
+
+        slot      0 1 2 3 4 5
+        A         x . x . . .
+        B         x . . x . .
+        A's draft x . x . x .
+        B's draft x . . x . x
+    """
     prompt = search.prompt_length
     plan = resolve_bounds(plan, prompt)
     tokens, live = draft(plan, search)
-    offset = prompt - 1 + (search.length - prompt) * plan.lanes
-    depth, lane = jnp.divmod(jnp.arange(plan.depth * plan.lanes), plan.lanes)
-    slot_depth, slot_lane = jnp.divmod(jnp.arange(plan.slots) - offset, plan.lanes)
-    in_chain = (slot_lane == lane[:, None]) & (slot_depth >= 0) & (slot_depth <= depth[:, None])
+    offset = prompt - 1 + (search.length - prompt) * plan.beams
+    depth, beam = jnp.divmod(jnp.arange(plan.depth * plan.beams), plan.beams)
+    slot_depth, slot_beam = jnp.divmod(jnp.arange(plan.slots) - offset, plan.beams)
+    in_chain = (slot_beam == beam[:, None]) & (slot_depth >= 0) & (slot_depth <= depth[:, None])
     positions = jnp.minimum(search.length - 1 + depth, plan.max_length - 2)
-    return Rows(tokens.ravel(), positions, ancestry[lane] | in_chain, offset, live.ravel())
+    return Rows(tokens.ravel(), positions, ancestry[beam] | in_chain, offset, live.ravel())
 
 
 class _Progress(NamedTuple):
     search: Search
-    ancestry: Bool[Array, "lanes slots"]
-    row: Int[Array, " lanes"]  # Where each lane's next logits are.
-    known: Bool[Array, ""]  # Whether this pass has them for every live lane.
+    ancestry: Bool[Array, "beams slots"]
+    row: Int[Array, " beams"]  # Where each beam's next logits are.
+    known: Bool[Array, ""]  # Whether this pass has them for every live beam.
 
 
 def _extend_search(
-    plan: Plan, search: Search, ancestry: Array, rows: Rows, logits: Float[Array, "rows vocab"]
+    ranker: Ranker,
+    plan: Plan,
+    search: Search,
+    ancestry: Array,
+    rows: Rows,
+    logits: Float[Array, "rows vocab"],
 ) -> tuple[Search, Array]:
     plan = resolve_bounds(plan, search.prompt_length)
     extend = extend_beams if plan.is_beam_search else extend_samples
 
     def add_token(progress: _Progress) -> _Progress:
         known_logits = logits[progress.row] if plan.depth > 1 else logits
-        search, parents = extend(plan, progress.search, known_logits)
+        search, parents = extend(plan, progress.search, known_logits, ranker)
         parent_row = progress.row[parents]
-        row = parent_row + plan.lanes
+        row = parent_row + plan.beams
         newest = search.running.tokens[:, search.length - 1]
         drafted = (row < len(logits)) & rows.live[row] & (rows.tokens[row] == newest)
         known = ~search.done & (drafted | ~search.live).all()
         search = search._replace(last_hit=jnp.where(known, search.length, search.last_hit))
         return _Progress(search, rows.mask[parent_row], row, known)
 
-    start = _Progress(search, ancestry, jnp.arange(plan.lanes, dtype=jnp.int32), ~search.done)
+    start = _Progress(search, ancestry, jnp.arange(plan.beams, dtype=jnp.int32), ~search.done)
     if plan.depth > 1:
         end = lax.while_loop(lambda progress: progress.known, add_token, start)
     else:
-        end = jax.tree.map(partial(lax.select, start.known), add_token(start), start)
+        end = lax.cond(start.known, add_token, lambda progress: progress, start)
     return end.search, end.ancestry

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxbart.errors import JaxbartError, is_integer, is_list_of, is_number, require, require_integer
@@ -52,7 +53,10 @@ class Bound(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """How to decode; docs/decoding.md describes each option. Validated, frozen and hashable."""
+    """How to decode; docs/decoding.md describes each option. Validated, frozen and hashable.
+
+    `temperature` may be traced, for options that are made inside `jit`, `vmap` or `grad`.
+    """
 
     decoder_start_token_id: int
     eos_token_id: int | Sequence[int] = ()
@@ -84,6 +88,7 @@ class Options:
     bad_words_ids: Sequence[Sequence[int]] = ()
     suppress_tokens: Sequence[int] = ()
     logits_processor: Sequence[Callable[..., Any]] = ()
+    renormalize_logits: bool = False
 
     def __post_init__(self) -> None:
         self._check_values()
@@ -118,9 +123,11 @@ class Options:
         return self.lower_bound.given(len(self.prompt))
 
     @property
-    def lanes(self) -> int:
+    def beams(self) -> int:
         """How many sequences run side by side for one input: beams, or independent samples."""
         return self.num_return_sequences if self.do_sample else self.num_beams
+
+    lanes = beams  # Its name in release 0.1.
 
     def check_fits(self, vocab_size: int, positions: int, prompt_length: int = 0) -> None:
         """Raise unless a model of this size can honour the options, after such a prompt."""
@@ -153,10 +160,16 @@ class Options:
                 require_integer(name, getattr(self, name), 0)
         for name, (expected, holds) in _NUMBER_RULES.items():
             value = getattr(self, name)
+            if name == "temperature" and isinstance(value, jax.Array) and not value.shape:
+                if isinstance(value, jax.core.Tracer):
+                    continue
+                value = value.item()
             require(is_number(value) and holds(value), name, value, f"a number {expected}")
         if (alpha := self.length_alpha) is not None:
             require(is_number(alpha) and abs(alpha) <= 10, "length_alpha", alpha, "from -10 to 10")
-        require(isinstance(self.do_sample, bool), "do_sample", self.do_sample, "true or false")
+        for name in ("do_sample", "renormalize_logits"):
+            value = getattr(self, name)
+            require(isinstance(value, bool), name, value, "true or false")
         rule = self.early_stopping
         is_rule = isinstance(rule, bool) or rule == "never"
         require(is_rule, "early_stopping", rule, 'true, false or "never"')
@@ -181,9 +194,10 @@ class Options:
             raise JaxbartError("do_sample uses one beam; leave out num_beams or do_sample.")
         if not self.do_sample:
             for name in ("temperature", "top_k", "top_p", "min_p"):
-                if getattr(self, name) != getattr(Options, name):
+                value = getattr(self, name)
+                if isinstance(value, jax.core.Tracer) or value != getattr(Options, name):
                     raise JaxbartError(f"{name} only affects sampling; set do_sample as well.")
-        if self.num_return_sequences > self.lanes:
+        if self.num_return_sequences > self.beams:
             raise JaxbartError(
                 f"num_return_sequences ({self.num_return_sequences}) exceeds num_beams "
                 f"({self.num_beams}); raise num_beams, or set do_sample."

@@ -1,5 +1,6 @@
 """Options in the form that compiled code takes: shapes static, numbers traced."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,9 @@ _CAPACITY_STEP = 32
 
 @pytree
 class Plan:
-    prompt: Int[np.ndarray, " prompt"]  # Padded to the longest that an input may bring.
+    """For one input. In a batch each input has its own, so every number gains a first axis."""
+
+    prompt: Int[np.ndarray, " prompt"]  # Padded with NO_TOKEN.
     eos_ids: Int[np.ndarray, " id"]
     pad_id: int
     max_length: Any  # A `Bound`, until `resolve_bounds` has an input's prompt.
@@ -22,26 +25,41 @@ class Plan:
     length_offset: float
     length_exponent: float
 
-    lanes: int = static()
+    beams: int = static()
     returned: int = static()
     capacity: int = static()  # `max_length` rounded up, so that similar lengths share a program.
-    depth: int = static()  # Rows per lane in one pass: its newest token, then drafts.
+    depth: int = static()  # Rows per beam in one pass: its newest token, then drafts.
     is_beam_search: bool = static()
     do_sample: bool = static()
     early_stopping: bool | str = static()
 
     @property
+    def prompt_room(self) -> int:
+        return self.prompt.shape[-1]
+
+    @property
+    def output_room(self) -> int:
+        return self.capacity - self.prompt_room
+
+    @property
     def slots(self) -> int:
-        """The size of the cache: the prompt once, then a slot per lane for each position."""
-        prompt = len(self.prompt)
-        return prompt - 1 + (self.capacity - prompt + self.depth) * self.lanes
+        """The size of the cache: the prompt once, then a slot per beam for each position."""
+        prompt = self.prompt_room
+        return prompt - 1 + (self.capacity - prompt + self.depth) * self.beams
 
 
-def make_plan(options: Options, draft_length: int = 0, prompt_room: int = 0) -> Plan:
-    """With a `prompt_room`, each input brings a prompt of its own, of up to that many tokens."""
-    alpha, prompt = options.length_alpha, options.prompt
+def make_plan(
+    options: Options,
+    draft_length: int = 0,
+    *,
+    prompt: Sequence[int] | None = None,
+    prompt_room: int = 0,
+    output_room: int = 0,
+) -> Plan:
+    """`prompt` replaces that of the options. Plans with the same rooms can share a batch."""
+    alpha, prompt = options.length_alpha, options.prompt if prompt is None else prompt
     room = max(prompt_room, len(prompt))
-    longest = room + options.longest - len(prompt)
+    longest = room + max(output_room, options.longest - len(options.prompt))
     return Plan(
         prompt=np.array([*prompt, *[NO_TOKEN] * (room - len(prompt))], np.int32),
         eos_ids=np.array(as_ids(options.eos_token_id), np.int32),
@@ -50,7 +68,7 @@ def make_plan(options: Options, draft_length: int = 0, prompt_room: int = 0) -> 
         processors=processors_for(options),
         length_offset=0.0 if alpha is None else 5.0,
         length_exponent=float(options.length_penalty if alpha is None else alpha),
-        lanes=options.lanes,
+        beams=options.beams,
         returned=options.num_return_sequences,
         capacity=-(-longest // _CAPACITY_STEP) * _CAPACITY_STEP,
         depth=1 + draft_length,

@@ -108,8 +108,16 @@ class ForceAt:
     length: Any
 
     def __call__(self, scores: Scores, history: History) -> Scores:
-        allowed = (jnp.arange(len(scores)) == self.ids[:, None]).any(0)
-        return jnp.where(history.length == self.length, jnp.where(allowed, 0, -jnp.inf), scores)
+        def forced(scores: Scores) -> Scores:
+            allowed = (jnp.arange(len(scores)) == self.ids[:, None]).any(0)
+            return jnp.where(allowed, 0, jnp.full_like(scores, -jnp.inf))
+
+        return _only_if(history.length == self.length, forced, scores)
+
+
+def _only_if(applies: Any, change: Callable[[Scores], Scores], scores: Scores) -> Scores:
+    """A branch, so that a setting that is off costs no pass over the vocabulary."""
+    return lax.cond(applies, change, lambda scores: scores, scores)
 
 
 def _keep_best(scores: Scores, weights: Array, wanted: float) -> Scores:
@@ -143,7 +151,8 @@ class TopK:
     k: int
 
     def __call__(self, scores: Scores, history: History) -> Scores:
-        return _keep_best(scores, jnp.ones(len(scores), jnp.int32), self.k)
+        ones = jnp.ones(len(scores), jnp.int32)
+        return _only_if(self.k > 0, lambda scores: _keep_best(scores, ones, self.k), scores)
 
 
 @pytree
@@ -153,7 +162,7 @@ class TopP:
     p: float
 
     def __call__(self, scores: Scores, history: History) -> Scores:
-        return _keep_best(scores, jax.nn.softmax(scores), self.p)
+        return _only_if(self.p < 1, lambda x: _keep_best(x, jax.nn.softmax(x), self.p), scores)
 
 
 @pytree
@@ -166,15 +175,24 @@ class MinP:
         return jnp.where(scores >= scores.max() + jnp.log(self.p), scores, -jnp.inf)
 
 
+@pytree
+class Renormalize:
+    def __call__(self, scores: Scores, history: History) -> Scores:
+        return jax.nn.log_softmax(scores)
+
+
 def processors_for(options: Options) -> tuple[Processor, ...]:
-    """The processors that `options` call for, in the order that `transformers` applies them."""
+    """The processors that `options` call for, in the order that `transformers` applies them.
+
+    Those with a number are there even when it changes nothing, so that one program serves all.
+    """
     eos, forced_eos = as_ids(options.eos_token_id), as_ids(options.forced_eos_token_id)
     words = [word for word in options.bad_words_ids if not (len(word) == 1 and word[0] in eos)]
     first_token = as_ids(options.forced_bos_token_id)
     own_size, source_size = options.no_repeat_ngram_size, options.encoder_no_repeat_ngram_size
     last_place = options.upper_bound._replace(tokens=options.upper_bound.tokens - 1)
     candidates: list[tuple[object, Processor]] = [
-        (options.repetition_penalty != 1, PenalizeRepeats(float(options.repetition_penalty))),
+        (True, PenalizeRepeats(float(options.repetition_penalty))),
         (own_size, BlockNgrams(own_size, of_source=False)),
         (source_size, BlockNgrams(source_size, of_source=True)),
         (words, BanWords(_align_right(words))),
@@ -183,10 +201,11 @@ def processors_for(options: Options) -> tuple[Processor, ...]:
         (forced_eos, ForceAt(np.array(forced_eos, np.int32), last_place)),
         (options.suppress_tokens, BanWords(_align_right([[x] for x in options.suppress_tokens]))),
         *((True, _as_pytree(function)) for function in options.logits_processor),
-        (options.do_sample, Temperature(float(options.temperature))),
-        (options.top_k, TopK(options.top_k)),
-        (options.top_p < 1, TopP(float(options.top_p))),
-        (options.min_p, MinP(float(options.min_p))),
+        (options.do_sample, Temperature(1.0 * options.temperature)),
+        (options.do_sample, TopK(options.top_k)),
+        (options.do_sample, TopP(float(options.top_p))),
+        (options.do_sample, MinP(float(options.min_p))),
+        (options.renormalize_logits, Renormalize()),
     ]
     return tuple(processor for wanted, processor in candidates if wanted)
 

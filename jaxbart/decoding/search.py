@@ -1,9 +1,9 @@
 """One input's search, in the form that the sampler and beam search share.
 
-A search has lanes: its beams, or its independent samples. All lanes are equally long.
+Independent samples count as beams here. All of a search's beams are equally long.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +14,12 @@ from jaxbart.decoding.processors import NO_TOKEN, History
 
 
 class Hypotheses(NamedTuple):
-    tokens: Int[Array, "lanes capacity"]  # From the start token on; NO_TOKEN after the end.
-    log_probs: Float[Array, "lanes capacity"]  # The model's own, before any processor.
-    scores: Float[Array, " lanes"]  # What the search ranks by; -inf marks an empty lane.
+    tokens: Int[Array, "beams capacity"]  # From the start token on; NO_TOKEN after the end.
+    log_probs: Float[Array, "beams capacity"]  # The model's own, before any processor.
+    scores: Float[Array, " beams"]  # What the search ranks by; -inf marks an empty beam.
 
-    def take(self, lanes: Int[Array, " lanes"]) -> "Hypotheses":
-        return Hypotheses(*(array[lanes] for array in self))
+    def take(self, beams: Int[Array, " beams"]) -> "Hypotheses":
+        return Hypotheses(*(array[beams] for array in self))
 
     def append(self, place: Array, tokens: Array, log_probs: Array, scores: Array) -> "Hypotheses":
         return Hypotheses(
@@ -38,36 +38,43 @@ class Search(NamedTuple):
     key: Array
 
     @property
-    def live(self) -> Bool[Array, " lanes"]:
+    def live(self) -> Bool[Array, " beams"]:
         return (self.running.scores > -jnp.inf) & ~self.done
 
 
-def begin_search(
-    plan: Plan, prompt: Int[Array, " prompt"], source: Int[Array, " source"], key: Array
-) -> Search:
-    shape = (plan.lanes, plan.capacity)
+class Ranker(Protocol):
+    """The two passes over the vocabulary, for which a device may have kernels of its own."""
+
+    def log_sum_exp(self, logits: Float[Array, "beams vocab"]) -> Float[Array, " beams"]: ...
+
+    def top_k(self, scores: Float[Array, "beams vocab"], k: int) -> tuple[Array, Array]:
+        """The best scores and their ids, best first; of equal scores, the lower id first."""
+
+
+def begin_search(plan: Plan, source: Int[Array, " source"], key: Array) -> Search:
+    shape, prompt = (plan.beams, plan.capacity), jnp.asarray(plan.prompt)
     tokens = jnp.full(shape, NO_TOKEN, jnp.int32).at[:, : len(prompt)].set(prompt)
     empty = Hypotheses(
-        tokens, jnp.zeros(shape, jnp.float32), jnp.full(plan.lanes, -jnp.inf, jnp.float32)
+        tokens, jnp.zeros(shape, jnp.float32), jnp.full(plan.beams, -jnp.inf, jnp.float32)
     )
     # Beams begin alike, so all but one would only duplicate its candidates.
-    starters = 1 if plan.is_beam_search else plan.lanes
+    starters = 1 if plan.is_beam_search else plan.beams
     running = empty._replace(scores=empty.scores.at[:starters].set(0))
     length = (prompt != NO_TOKEN).sum(dtype=jnp.int32)
     return Search(running, empty, length, length, length, jnp.bool(False), source, key)
 
 
 def process(
-    plan: Plan, search: Search, scores: Float[Array, "lanes vocab"]
-) -> Float[Array, "lanes vocab"]:
-    """Apply the logits processors, to each lane with its own history."""
+    plan: Plan, search: Search, scores: Float[Array, "beams vocab"]
+) -> Float[Array, "beams vocab"]:
+    """Apply the logits processors, to each beam with its own history."""
 
-    def process_lane(scores: Array, tokens: Array) -> Array:
+    def process_beam(scores: Array, tokens: Array) -> Array:
         for processor in plan.processors:
             scores = processor(scores, History(tokens, search.length, search.source))
         return scores
 
-    return jax.vmap(process_lane)(scores, search.running.tokens)
+    return jax.vmap(process_beam)(scores, search.running.tokens)
 
 
 def ends_sequence(plan: Plan, search: Search, tokens: Int[Array, " n"]) -> Bool[Array, " n"]:

@@ -9,14 +9,15 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxbart.decoding.loop import Step, begin, prefill, run, shared_prompts
+from jaxbart.decoding.loop import State, Step, begin, prefill, scan_passes
 from jaxbart.decoding.options import Options
-from jaxbart.decoding.plan import Plan, make_plan
+from jaxbart.decoding.plan import make_plan
 from jaxbart.decoding.processors import NO_TOKEN
-from jaxbart.decoding.search import Search
 from jaxbart.errors import JaxbartError, require_integer
+from jaxbart.functional.backend import PLAIN
 
-PASSES_PER_CHECK = 8
+# An accelerator waits for the host at each check of a `while_loop`, but not within a scan.
+_PASSES_PER_CHECK = 8
 
 
 class Sequences(NamedTuple):
@@ -32,20 +33,21 @@ class Sequences(NamedTuple):
         return self.log_probs.sum(-1)
 
 
-def read_sequences(plan: Plan, search: Search) -> Sequences:
-    hypotheses, width = search.finished, plan.capacity - len(plan.prompt)
+def read_sequences(state: State) -> Sequences:
+    plan, search = state.plan, state.search
+    hypotheses, width = search.finished, plan.output_room
 
-    def generated(lanes: Array, start: Array) -> Array:
-        return lax.dynamic_slice_in_dim(lanes[: plan.returned], start, width, axis=1)
+    def generated(beams: Array, start: Array) -> Array:
+        return lax.dynamic_slice_in_dim(beams[: plan.returned], start, width, axis=1)
 
     tokens = jax.vmap(generated)(hypotheses.tokens, search.prompt_length)
     log_probs = jax.vmap(generated)(hypotheses.log_probs, search.prompt_length)
     present = (tokens != NO_TOKEN) & (hypotheses.scores[:, : plan.returned, None] > -jnp.inf)
     return Sequences(
-        tokens=jnp.where(present, tokens, plan.pad_id),
+        tokens=jnp.where(present, tokens, jnp.reshape(plan.pad_id, (-1, 1, 1))),
         lengths=present.sum(-1),
         log_probs=jnp.where(present, log_probs, 0),
-        ended=(present & (tokens[..., None] == plan.eos_ids).any(-1)).any(-1),
+        ended=(present & (tokens[..., None] == plan.eos_ids[:, None, None]).any(-1)).any(-1),
     )
 
 
@@ -75,17 +77,21 @@ def generate(
     require_integer("draft_length", draft_length, 0, 64)
     if key is None and options.do_sample:
         raise JaxbartError("do_sample needs a key, such as key=jax.random.key(0).")
-    if prompts is None:
-        plan = make_plan(options, draft_length)
-        prompts = shared_prompts(plan, len(source))
-    else:
+    if prompts is not None:
         options = replace(options, decoder_prefix=())
-        plan, prompts = make_plan(options, draft_length, prompts.shape[1]), jnp.int32(prompts)
+    plan = make_plan(options, draft_length, prompt_room=0 if prompts is None else prompts.shape[1])
+    # A search has no derivative, not even by a traced temperature.
+    plans = jax.vmap(lambda: lax.stop_gradient(plan), axis_size=len(source))()
+    if prompts is not None:
+        plans = replace(plans, prompt=jnp.int32(prompts))
     key = jax.random.key(0) if key is None else key
     keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(len(source)))
-    cache = prefill(step, make_cache(plan.slots), prompts, plan.slots)
-    state = begin(plan, cache, prompts, jnp.asarray(source, jnp.int32), keys)
-    state = run(step, plan, state, lambda state: ~state.search.done.all(), PASSES_PER_CHECK)
-    found = read_sequences(plan, state.search)
+    cache = prefill(step, make_cache(plan.slots), jnp.asarray(plans.prompt), plan.slots)
+    state = lax.while_loop(
+        lambda state: ~state.search.done.all(),
+        lambda state: scan_passes(step, state, _PASSES_PER_CHECK, PLAIN),
+        begin(plans, cache, jnp.asarray(source, jnp.int32), keys),
+    )
+    found = read_sequences(state)
     width = options.longest - len(options.prompt)
     return found._replace(tokens=found.tokens[..., :width], log_probs=found.log_probs[..., :width])

@@ -1,144 +1,135 @@
-"""A batch on one device, whose seats are refilled as their inputs finish."""
+"""A batch on one device, whose slots are refilled as their requests finish."""
 
 import operator
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
 
 import jax
 import numpy as np
 
-from jaxbart.allocator import release_freed_memory
 from jaxbart.decoding.plan import Plan
 from jaxbart.decoding.processors import NO_TOKEN
-from jaxbart.decoding.sequences import PASSES_PER_CHECK, Sequences
 from jaxbart.engine import programs
-from jaxbart.engine.buckets import power_of_two_bucket, source_bucket
-from jaxbart.engine.step import cache_dtype
-from jaxbart.host import require_memory
-from jaxbart.tasks.runtime import Replica
-
-_SMALLEST_SOURCE_CAPACITY = 128
-_MOST_ROOMY_SEATS = 16
-_LARGE_BATCH_BYTES = 2**28  # Below this, faulting released pages in again is not worth the time.
-
-
-@dataclass(frozen=True)
-class Job:
-    index: int  # Its place among the results.
-    number: int  # With the seed, this decides its random draws.
-    ids: Sequence[int]
+from jaxbart.engine.buckets import source_bucket
+from jaxbart.engine.requests import Request, Ticket
+from jaxbart.engine.shapes import Shape
+from jaxbart.engine.weights import Replica
+from jaxbart.functional.network import network_of
 
 
 class Batch:
-    def __init__(self, replica: Replica, plan: Plan, seats: int, seed: int) -> None:
-        self._replica, self._seed = replica, np.uint32(seed)
-        self._plan = jax.device_put(plan, replica.device)
-        self._jobs: list[Job | None] = [None] * seats
-        self._window = replica.config.max_position_embeddings
-        # The kernels never read padding, so one program with room for any source serves all.
-        roomy = replica.backend.skips_padding and seats <= _MOST_ROOMY_SEATS
-        self._least_capacity = self._window if roomy else _SMALLEST_SOURCE_CAPACITY
-        capacity = self._source_capacity()
-        if _bytes_needed(replica, plan, seats, capacity) > _LARGE_BATCH_BYTES:
-            release_freed_memory()  # Or the caches of earlier batches would pile up.
+    """It works in rounds: `launch` begins one without waiting, and `collect` reads its results."""
+
+    def __init__(self, replica: Replica, kind: Hashable, shape: Shape, first: Request) -> None:
+        self.replica, self.kind, self.shape = replica, kind, shape
+        self.limit = min(shape.slots, first.batch_size)
+        self._rows = self.limit * first.options.beams
+        self._slots: list[Ticket | None] = [None] * shape.slots
+        self._newcomers: list[int] = []
+        self._round: programs.Progress | None = None
         with jax.default_device(replica.device):
-            state = programs.vacant(
+            state = programs.empty_state(
                 replica.params,
-                self._plan,
+                replica.backend,
+                self._plan(first),
                 config=replica.config,
-                seats=seats,
-                source_capacity=capacity,
+                slots=shape.slots,
+                source_room=shape.source_room,
             )
         self._state = jax.device_put(state, replica.device)
 
     @property
-    def free_seats(self) -> int:
-        return self._jobs.count(None)
+    def tickets(self) -> list[Ticket]:
+        return [ticket for ticket in self._slots if ticket]
 
     @property
-    def is_busy(self) -> bool:
-        return any(self._jobs)
+    def has_free_slot(self) -> bool:
+        return len(self.tickets) < self.limit
 
-    def admit(self, job: Job) -> None:
-        """Read a source or prompt, alone so that no neighbour pads it, and start its search."""
-        seat = np.int32(self._jobs.index(None))
-        self._jobs[seat] = job
-        params, config, backend = self._replica.params, self._replica.config, self._replica.backend
-        source = np.full((1, self._window), NO_TOKEN, np.int32)
-        source[0, : len(job.ids)] = job.ids
-        if config.has_encoder:
-            bucket = source_bucket(
-                len(job.ids), self._window, padding_is_cheap=backend.skips_long_padding
-            )
-            self._store(source[:, :bucket], seat)
-        number = np.int32(job.number)
-        self._state = programs.restart(
-            params,
-            backend,
-            self._plan,
-            self._state,
-            seat,
-            source,
-            self._seed,
-            number,
-            config=config,
-        )
+    @property
+    def is_running(self) -> bool:
+        return self._round is not None
 
-    def advance(self, pause_at: int | None = None) -> dict[int, Sequences]:
-        """Decode until an input finishes or reaches `pause_at`; the finished, by their index."""
-        replica = self._replica
-        checks_are_cheap = replica.device.platform == "cpu" or pause_at is not None
-        self._state, sequences = programs.advance(
+    @property
+    def is_ready(self) -> bool:
+        return self._round is not None and self._round.done.is_ready()
+
+    def add(self, ticket: Ticket) -> None:
+        """Reserve a slot. The request begins with the next round."""
+        slot = self._slots.index(None)
+        self._slots[slot] = ticket
+        self._newcomers.append(slot)
+
+    def launch(self) -> None:
+        self._slots = [None if x is None or x.done() else x for x in self._slots]
+        self._admit_newcomers()
+        if not self.tickets:
+            return
+        replica, profile = self.replica, self.replica.profile
+        passes = min(max(profile.rows_per_round // self._rows, 1), profile.most_passes)
+        if any(ticket.request.stream for ticket in self.tickets):
+            passes = 1
+        self._state, self._round = programs.advance(
             replica.params,
             replica.backend,
-            self._plan,
             self._state,
-            np.int32(pause_at or np.iinfo(np.int32).max),
+            np.array([ticket is not None for ticket in self._slots]),
+            np.int32(passes),
             config=replica.config,
-            passes_per_check=1 if checks_are_cheap else PASSES_PER_CHECK,
+            fixed_passes=None if profile.branches_are_cheap else passes,
         )
-        done, sequences = jax.device_get((self._state.search.done, sequences))
-        finished = {}
-        for seat, job in enumerate(self._jobs):
-            if job and done[seat]:
-                finished[job.index] = jax.tree.map(operator.itemgetter(seat), sequences)
-                self._jobs[seat] = None
-        return finished
 
-    def first_lane(self) -> list[int]:
-        """What the first seat has generated so far."""
-        search = self._state.search
-        tokens, start = jax.device_get((search.running.tokens, search.prompt_length))
-        return [token for token in tokens[0, 0, start[0] :].tolist() if token != NO_TOKEN]
+    def collect(self) -> None:
+        """Wait for the round, and settle the tickets that it finished."""
+        (done, finished, running), self._round = jax.device_get(self._round), None
+        for slot, ticket in enumerate(self._slots):
+            if ticket is None or slot in self._newcomers:
+                continue
+            if done[slot]:
+                self._slots[slot] = None
+                ticket.settle(jax.tree.map(operator.itemgetter(slot), finished))
+            elif ticket.request.stream and (length := running.lengths[slot, 0]):
+                ticket.log_probs = running.log_probs[slot, 0, :length].tolist()
+                ticket.tokens = running.tokens[slot, 0, :length].tolist()
 
-    def _store(self, source: np.ndarray, seat: np.int32) -> None:
-        params, config, backend = self._replica.params, self._replica.config, self._replica.backend
-        encoded = programs.encode_source(params, backend, source, config=config)
-        _, memories, mask = self._state.cache
-        if (capacity := self._source_capacity()) != mask.shape[1]:
-            memories, mask = programs.resize_sources(memories, mask, capacity=capacity)
+    def _admit_newcomers(self) -> None:
+        """In groups of similar length, so that little is padding."""
+        requests = {slot: x.request for slot in self._newcomers if (x := self._slots[slot])}
+        waiting, self._newcomers = sorted(requests, key=lambda x: len(requests[x].ids)), []
+        for size in self.replica.profile.group_sizes:
+            while len(waiting) >= size:
+                slots, waiting = waiting[:size], waiting[size:]
+                self._admit(np.array(slots, np.int32), [requests[slot] for slot in slots])
+
+    def _admit(self, slots: np.ndarray, requests: Sequence[Request]) -> None:
+        replica, window = self.replica, self.replica.config.max_position_embeddings
+        sources = np.full((len(requests), window), NO_TOKEN, np.int32)
+        for row, request in zip(sources, requests, strict=True):
+            row[: len(request.ids)] = request.ids
+        if replica.config.has_encoder:
+            longest, is_cheap = len(requests[-1].ids), replica.backend.skips_long_padding
+            bucket = source_bucket(longest, self.shape.source_room, padding_is_cheap=is_cheap)
+            self._store_memories(slots, sources[:, :bucket])
+        self._state = programs.start(
+            replica.params,
+            replica.backend,
+            self._state,
+            slots,
+            jax.tree.map(lambda *numbers: np.stack(numbers), *map(self._plan, requests)),
+            sources,
+            np.array([request.seed for request in requests], np.uint32),
+            np.array([request.number for request in requests], np.int32),
+            config=replica.config,
+        )
+
+    def _store_memories(self, slots: np.ndarray, sources: np.ndarray) -> None:
+        params, config, backend = self.replica.params, self.replica.config, self.replica.backend
+        encoded = programs.encode_sources(params, backend, sources, config=config)
+        projections, cache = network_of(params, config).memory_projections(), self._state.cache
         memories = [
-            programs.store_source(layer["cross_attention"], backend, memory, seat, source, encoded)
-            for layer, memory in zip(params["decoder"]["layers"], memories, strict=True)
+            programs.store_memory(project, backend, memory, slots, sources, encoded)
+            for project, memory in zip(projections, cache.memories, strict=True)
         ]
-        cache = self._state.cache._replace(memories=memories, source_mask=mask)
-        self._state = self._state._replace(cache=cache)
+        self._state = self._state._replace(cache=cache._replace(memories=memories))
 
-    def _source_capacity(self) -> int:
-        longest = max((len(job.ids) for job in self._jobs if job), default=1)
-        return power_of_two_bucket(longest, self._least_capacity, self._window)
-
-
-def check_memory(replica: Replica, plan: Plan, seats: int, longest_source: int) -> None:
-    """Refuse a batch whose caches and logits alone exceed the device's memory."""
-    needed = _bytes_needed(replica, plan, seats, longest_source)
-    remedy = "lower batch_size, num_beams or the maximum length"
-    require_memory(needed, replica.device, "This batch", remedy)
-
-
-def _bytes_needed(replica: Replica, plan: Plan, seats: int, source_length: int) -> int:
-    config = replica.config
-    per_token = config.stack("decoder").cached_per_token * cache_dtype(replica.params).itemsize
-    cached = plan.slots + (source_length if config.has_encoder else 0)
-    logits = plan.lanes * plan.depth * config.vocab_size * 4
-    return seats * (cached * per_token + logits)
+    def _plan(self, request: Request) -> Plan:
+        return jax.tree.map(np.asarray, self.shape.plan(self.replica, request))

@@ -1,143 +1,154 @@
-"""The compiled programs behind `Model.generate`.
+"""The engine's compiled programs.
 
-They act on a batch of seats, each of which decodes one input at a time. Only `encode_source` and
-`store_source` depend on a source's length. Weights are arguments, and the state is donated.
+They act on a batch of slots, each of which decodes one request at a time. Only `encode_sources`
+and `store_memory` depend on a source's length. Weights are arguments, and the state is donated.
 """
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxbart.config import Config
 from jaxbart.decoding import loop
 from jaxbart.decoding.plan import Plan
 from jaxbart.decoding.processors import NO_TOKEN
 from jaxbart.decoding.sequences import Sequences, read_sequences
-from jaxbart.engine.step import Cache, empty_layers, step
-from jaxbart.functional import KeyValues, project_memory
 from jaxbart.functional.backend import Backend
-from jaxbart.functional.multi_head import CrossAttentionParams
-from jaxbart.functional.params import Params
+from jaxbart.functional.decoder import DecoderCache, decode, init_decoder_cache
+from jaxbart.functional.network import MemoryProjection, Weights
 from jaxbart.functional.transformer import encode
 
 
-def _put[Tree](batch: Tree, one: Tree, seat: Int[Array, ""]) -> Tree:
-    """Write one input's arrays over the start of its seat's. What lies beyond stays masked."""
+class Progress(NamedTuple):
+    """What the host reads after a round."""
 
-    def put(whole: Array, part: Array) -> Array:
-        part = part if part.dtype == whole.dtype else part.astype(whole.dtype)
-        return lax.dynamic_update_slice_in_dim(whole, part, seat, axis=0)
-
-    updated: Tree = jax.tree.map(put, batch, one)
-    return updated
+    done: Bool[Array, " slot"]
+    finished: Sequences
+    running: Sequences  # Each slot's first beam, as far as it has got.
 
 
-@partial(jax.jit, static_argnames=("config", "seats", "source_capacity"))
-def vacant(
-    params: Params, plan: Plan, *, config: Config, seats: int, source_capacity: int
-) -> loop.State:
-    cache = Cache(
-        own=empty_layers(params, config, seats, plan.slots),
-        memories=empty_layers(params, config, seats, source_capacity) if config.has_encoder else [],
-        source_mask=jnp.zeros((seats, source_capacity), bool),
+def step(
+    params: Weights, config: Config, backend: Backend, cache: DecoderCache, rows: loop.Rows
+) -> tuple[Float[Array, "batch rows vocab"], DecoderCache]:
+    """The Transformer as the step function that `jaxbart.decoding` drives."""
+    backend = backend.only(rows.live)
+    return decode(
+        params, config, cache, rows.tokens, rows.offset, rows.positions, rows.mask, backend
     )
-    source = jnp.full((seats, config.max_position_embeddings), NO_TOKEN, jnp.int32)
-    keys = jax.random.split(jax.random.key(0), seats)
-    state = loop.begin(plan, cache, loop.shared_prompts(plan, seats), source, keys)
-    return state._replace(search=state.search._replace(done=jnp.ones(seats, bool)))
 
 
-@partial(jax.jit, static_argnames="capacity")
-def resize_sources(
-    memories: list[KeyValues], mask: Array, *, capacity: int
-) -> tuple[list[KeyValues], Array]:
-    def resize(array: Array, axis: int) -> Array:
-        padding = [(0, 0, 0)] * array.ndim
-        padding[axis] = (0, capacity - array.shape[axis], 0)
-        return lax.pad(array, jnp.zeros((), array.dtype), padding)
+@partial(jax.jit, static_argnames=("config", "slots", "source_room"))
+def empty_state(
+    params: Weights, backend: Backend, plan: Plan, *, config: Config, slots: int, source_room: int
+) -> loop.State:
+    def cache_for_any_source() -> DecoderCache:
+        ids = jnp.zeros((slots, source_room), int)
+        encoded = encode(params, config, ids, backend=backend) if config.has_encoder else None
+        return init_decoder_cache(
+            params, config, slots, plan.slots, encoder_outputs=encoded, backend=backend
+        )
 
-    return jax.tree.map(partial(resize, axis=2), memories), resize(mask, axis=1)
+    cache = jax.tree.map(jnp.zeros_like, jax.eval_shape(cache_for_any_source))
+    plans = jax.vmap(lambda: plan, axis_size=slots)()
+    source = jnp.full((slots, config.max_position_embeddings), NO_TOKEN, jnp.int32)
+    return loop.begin(plans, cache, source, jax.random.split(jax.random.key(0), slots))
 
 
 @partial(jax.jit, static_argnames="config")
-def encode_source(
-    params: Params, backend: Backend, source: Int[Array, "1 bucket"], *, config: Config
-) -> Float[Array, "1 bucket model"]:
-    mask = source != NO_TOKEN
-    return encode(params, config, jnp.maximum(source, 0), mask, backend=backend.only(mask))
+def encode_sources(
+    params: Weights, backend: Backend, sources: Int[Array, "group bucket"], *, config: Config
+) -> Float[Array, "group bucket model"]:
+    mask = sources != NO_TOKEN
+    return encode(params, config, jnp.maximum(sources, 0), mask, backend=backend.only(mask))
 
 
 @partial(jax.jit, donate_argnames="memory")
-def store_source(
-    params: CrossAttentionParams,
+def store_memory(
+    project: MemoryProjection,
     backend: Backend,
-    memory: KeyValues,
-    seat: Int[Array, ""],
-    source: Int[Array, "1 bucket"],
-    encoded: Float[Array, "1 bucket model"],
-) -> KeyValues:
+    memory: Any,
+    slots: Int[Array, " group"],
+    sources: Int[Array, "group bucket"],
+    encoded: Float[Array, "group bucket model"],
+) -> Any:
     """One layer's memory. Given all layers, XLA would hold every layer's product at once."""
-    backend = backend.only(source != NO_TOKEN)
-    new = project_memory(params, encoded, heads=memory.key.shape[1], backend=backend)
-    return _put(memory, new, seat)
+    with jax.named_scope("memory"):
+        return _put(memory, project(encoded, backend.only(sources != NO_TOKEN)), slots)
 
 
 @partial(jax.jit, static_argnames="config", donate_argnames="state")
-def restart(
-    params: Params,
+def start(
+    params: Weights,
     backend: Backend,
-    plan: Plan,
     state: loop.State,
-    seat: Int[Array, ""],
-    source: Int[Array, "1 window"],
-    seed: Int[Array, ""],
-    index: Int[Array, ""],
+    slots: Int[Array, " group"],
+    plans: Plan,
+    sources: Int[Array, "group window"],
+    seeds: UInt32[Array, " group"],
+    numbers: Int[Array, " group"],
     *,
     config: Config,
 ) -> loop.State:
-    """Begin the search for input number `index`, whose source is already stored at `seat`.
-
-    Without an encoder, the source is the prompt.
-    """
-    prompts = loop.shared_prompts(plan, 1) if config.has_encoder else source[:, : len(plan.prompt)]
-    prompt_slots = len(plan.prompt) - 1
-    cache = Cache(
-        own=empty_layers(params, config, 1, prompt_slots),
-        memories=jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, seat, 1), state.cache.memories),
-        source_mask=source[:, : state.cache.source_mask.shape[1]] != NO_TOKEN,
+    """Prefill the prompts and begin new searches in `slots`, whose memories are already stored."""
+    own, memories, source_mask = state.cache
+    prompt_slots = plans.prompt_room - 1
+    cache = DecoderCache(
+        jax.tree.map(lambda x: jnp.zeros_like(x[..., :prompt_slots, :][slots]), own),
+        jax.tree.map(lambda x: x[slots], memories),
+        sources[:, : source_mask.shape[1]] != NO_TOKEN,
     )
-    cache = loop.prefill(partial(step, params, config, backend), cache, prompts, prompt_slots)
-    key = jax.random.fold_in(jax.random.key(seed), index)
-
-    def without_memories(state: loop.State) -> Any:
-        return state._replace(cache=state.cache._replace(memories=None))
-
-    fresh = loop.begin(plan, cache, prompts, source, key[None])
-    updated: loop.State = _put(without_memories(state), without_memories(fresh), seat)
-    return updated._replace(cache=updated.cache._replace(memories=state.cache.memories))
+    with jax.named_scope("prefill"):
+        run = partial(step, params, config, backend)
+        cache = loop.prefill(run, cache, jnp.asarray(plans.prompt), prompt_slots)
+    keys = jax.vmap(jax.random.fold_in)(jax.vmap(jax.random.key)(seeds), numbers)
+    fresh = loop.begin(plans, cache._replace(memories=[]), sources, keys)
+    state = _put(state._replace(cache=state.cache._replace(memories=[])), fresh, slots)
+    return state._replace(cache=state.cache._replace(memories=memories))
 
 
-@partial(jax.jit, static_argnames=("config", "passes_per_check"), donate_argnames="state")
+@partial(jax.jit, static_argnames=("config", "fixed_passes"), donate_argnames="state")
 def advance(
-    params: Params,
+    params: Weights,
     backend: Backend,
-    plan: Plan,
     state: loop.State,
-    pause_at: Int[Array, ""],
+    occupied: Bool[Array, " slot"],
+    most_passes: Int[Array, ""],
     *,
     config: Config,
-    passes_per_check: int,
-) -> tuple[loop.State, Sequences]:
-    """Decode until one more input is done, or is `pause_at` tokens long."""
-    was_busy = ~state.search.done
+    fixed_passes: int | None,
+) -> tuple[loop.State, Progress]:
+    """One round: `fixed_passes`, or with None until a request is done or `most_passes` have run."""
+    run = partial(step, params, config, backend)
+    state = state._replace(search=state.search._replace(done=state.search.done | ~occupied))
 
-    def proceed(state: loop.State) -> Array:
-        needs_host = state.search.done | (state.search.length >= pause_at)
-        return was_busy.any() & ~(was_busy & needs_host).any()
+    def goes_on(carry: tuple[loop.State, Array]) -> Array:
+        state, passes = carry
+        return (passes < most_passes) & ~(occupied & state.search.done).any()
 
-    state = loop.run(partial(step, params, config, backend), plan, state, proceed, passes_per_check)
-    return state, read_sequences(plan, state.search)
+    def next_pass(carry: tuple[loop.State, Array]) -> tuple[loop.State, Array]:
+        state, passes = carry
+        return loop.one_pass(run, state, backend, in_turn=True), passes + 1
+
+    if fixed_passes is None:
+        state, _ = lax.while_loop(goes_on, next_pass, (state, jnp.int32(0)))
+    else:
+        state = loop.scan_passes(run, state, fixed_passes, backend)
+    so_far = state._replace(search=state.search._replace(finished=state.search.running))
+    return state, Progress(state.search.done, read_sequences(state), read_sequences(so_far))
+
+
+def _put[Tree](batch: Tree, group: Tree, slots: Int[Array, " group"]) -> Tree:
+    """Write each request's arrays over the start of its slot's. What lies beyond stays masked."""
+
+    def put(whole: Array, parts: Array) -> Array:
+        parts = parts if parts.dtype == whole.dtype else parts.astype(whole.dtype)
+        for index, slot in enumerate(slots):
+            whole = lax.dynamic_update_slice_in_dim(whole, parts[index : index + 1], slot, axis=0)
+        return whole
+
+    updated: Tree = jax.tree.map(put, batch, group)
+    return updated

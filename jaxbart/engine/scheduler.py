@@ -1,109 +1,156 @@
-"""Keep every seat of every device busy, and hand results back in input order."""
+"""The engine: a queue of requests in front of each device's batches."""
 
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import collections
+import threading
+import time
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
-from jaxbart.decoding import Options, Sequences
-from jaxbart.decoding.plan import make_plan
-from jaxbart.engine.batch import Batch, Job, check_memory
-from jaxbart.engine.buckets import power_of_two_bucket
-from jaxbart.engine.step import stored_type
-from jaxbart.tasks.runtime import Replica
+from jaxbart.decoding import Sequences
+from jaxbart.engine.batch import Batch
+from jaxbart.engine.requests import Request, Ticket
+from jaxbart.engine.shapes import Shape, kind_of, shape_for
+from jaxbart.engine.weights import Replica, WeightStore
 
-# Inputs are sorted this many batches at a time, which bounds memory and the wait for a result.
-_BATCHES_SORTED = 4
-_SMALLEST_PROMPT_ROOM = 32
-# The rows that a pass can take while memory, not arithmetic, is still what limits it on a CPU.
-_FREE_ROWS = {"float32": 8, "float16": 6, "bfloat16": 6, "int8": 4}
+_SECONDS_BETWEEN_LOOKS = 0.0002
 
 
-def draft_length(replica: Replica, options: Options, seats: int, drafts: bool | None) -> int:
-    """How many copied tokens each pass checks. By default, only as many as come nearly free."""
-    spare = _FREE_ROWS.get(stored_type(replica.params), 0) // (seats * options.lanes) - 1
-    if drafts is None:
-        # Without the kernels, unused draft rows cost as much as used ones.
-        drafts = replica.backend.skips_padding and spare > 0
-    return max(1, spare) if drafts else 0
+class _Line(NamedTuple):
+    """What the requests in one queue have in common. They run on the weights as submitted."""
+
+    kind: Hashable
+    replicas: tuple[Replica, ...]
 
 
-def open_batch(
-    replica: Replica,
-    options: Options,
-    jobs: Sequence[Job],
-    seats: int,
-    seed: int,
-    drafts: bool | None,
-) -> Batch:
-    room = max(_prompt_room(replica, job) for job in jobs)
-    plan = make_plan(options, draft_length(replica, options, seats, drafts), room)
-    check_memory(replica, plan, seats, longest_source=max(len(job.ids) for job in jobs))
-    return Batch(replica, plan, seats, seed)
+class Engine:
+    """Requests join a running batch at its next round, and leave it when done or cancelled.
 
+    It has no thread of its own. Any thread may call any method, and whichever calls `step` does
+    the work of all.
+    """
 
-def decode_all(
-    replicas: Sequence[Replica],
-    options: Options,
-    sources: Iterable[tuple[int, Sequence[int]]],
-    *,
-    batch_size: int,
-    seed: int,
-    drafts: bool | None,
-) -> Iterator[Sequences]:
-    """Each numbered source's sequences, as soon as they and all earlier ones are ready."""
-    all_seats, room = batch_size * len(replicas), 0
+    def __init__(self, weights: WeightStore) -> None:
+        self._weights, self._turn = weights, threading.Condition()
+        self._is_stepping = False
+        self._submitted: list[tuple[_Line, Ticket]] = []
+        # Only the thread that is stepping touches these.
+        self._queues: dict[_Line, list[Ticket]] = collections.defaultdict(list)
+        self._batches: list[Batch] = []
+        self._compiled: dict[Hashable, set[Shape]] = collections.defaultdict(set)
 
-    def room_so_far(job: Job) -> int:
-        nonlocal room
-        return (room := max(room, _prompt_room(replicas[0], job)))
+    def submit(self, request: Request) -> Ticket:
+        return self.submit_all([request])[0]
 
-    ready: dict[int, Sequences] = {}
-    next_index = 0
-    jobs = _sorted_by_length(sources, 1 if all_seats == 1 else _BATCHES_SORTED * all_seats)
-    # A prompt that is too long for the open batches waits for them to end, and opens larger ones.
-    for _, waiting in itertools.groupby(jobs, room_so_far):
-        first = list(itertools.islice(waiting, all_seats))
-        used = replicas[: len(first)]
-        seats = power_of_two_bucket(-(-len(first) // len(used)), 1, batch_size)
-        batches = [open_batch(replica, options, first, seats, seed, drafts) for replica in used]
-        for finished in _run(batches, itertools.chain(first, waiting)):
-            ready |= finished
-            while next_index in ready:
-                yield ready.pop(next_index)
-                next_index += 1
+    def submit_all(self, requests: Sequence[Request]) -> list[Ticket]:
+        """They arrive together, and the longest begin first, so that the batch ends evenly."""
+        replicas, tickets = tuple(self._weights.replicas()), list(map(Ticket, requests))
+        in_order = sorted(tickets, key=lambda ticket: -len(ticket.request.ids))
+        lined_up = [(_Line(kind_of(ticket.request), replicas), ticket) for ticket in in_order]
+        with self._turn:
+            self._submitted += lined_up
+        return tickets
 
+    def cancel(self, ticket: Ticket) -> None:
+        """Free the request's slot, or its place in the queue."""
+        ticket.cancel()
 
-def _prompt_room(replica: Replica, job: Job) -> int:
-    if replica.config.has_encoder:
-        return 0
-    window = replica.config.max_position_embeddings
-    return power_of_two_bucket(len(job.ids), _SMALLEST_PROMPT_ROOM, window)
+    def step(self) -> bool:
+        """Run one short round, or wait for the thread that is. False if there is nothing to do.
 
+        A fault fails the tickets of the batch that it happened in, and no others.
+        """
+        with self._turn:
+            if self._is_stepping:
+                self._turn.wait()
+                return True
+            self._is_stepping = True
+            for line, ticket in self._submitted:
+                self._queues[line].append(ticket)
+            self._submitted = []
+        try:
+            return self._run_round()
+        finally:
+            with self._turn:
+                self._is_stepping = False
+                self._turn.notify_all()
 
-def _sorted_by_length(sources: Iterable[tuple[int, Sequence[int]]], window: int) -> Iterator[Job]:
-    jobs = (Job(index, number, ids) for index, (number, ids) in enumerate(sources))
-    for some in itertools.batched(jobs, window):
-        yield from sorted(some, key=lambda job: -len(job.ids))
+    def wait(self, ticket: Ticket) -> Sequences:
+        """Step until the request is done."""
+        while not ticket.done():
+            self.step()
+        return ticket.result()
 
+    def _run_round(self) -> bool:
+        for line in list(self._queues):
+            self._assign(line)
+        for batch in [batch for batch in self._batches if not batch.is_running]:
+            self._guarded(batch, batch.launch)
+        running = [batch for batch in self._batches if batch.is_running]
+        # A device that is ready gets its next round without waiting for the others.
+        while len(running) > 1 and not any(batch.is_ready for batch in running):
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+        for batch in running:
+            if batch.is_ready or len(running) == 1:
+                self._guarded(batch, batch.collect)
+        self._close_idle_batches()
+        return bool(running or self._queues)
 
-def _run(batches: Sequence[Batch], waiting: Iterator[Job]) -> Iterator[dict[int, Sequences]]:
-    with ThreadPoolExecutor(len(batches)) as pool:
-        # A thread per device, since a device's loop holds the thread that started it.
-        on_each = pool.map if len(batches) > 1 else map
-        while work := _deal(waiting, batches):
-            yield from list(on_each(_admit_and_advance, work.items()))
+    def _assign(self, line: _Line) -> None:
+        """Give slots to the line's first requests, on the least busy devices."""
+        queue = self._queues[line] = [x for x in self._queues[line] if not x.done()]
+        while queue:
+            try:
+                batch = self._batch_with_room(line, queue)
+            except Exception as error:
+                for ticket in queue:
+                    ticket.settle(error)
+                break
+            if batch is None:
+                return
+            batch.add(queue.pop(0))
+        del self._queues[line]
 
+    def _batch_with_room(self, line: _Line, queue: list[Ticket]) -> Batch | None:
+        """A batch for the queue's first request, opened if need be; None if it has to wait."""
+        request = queue[0].request
+        ours = [batch for batch in self._batches if batch.kind == line.kind]
+        load = {x: sum(len(b.tickets) for b in ours if b.replica is x) for x in line.replicas}
+        replica = min(load, key=load.__getitem__)
+        if load[replica] >= request.batch_size:
+            return None
+        fitting = [x for x in ours if x.replica is replica and x.shape.fits(replica, request)]
+        busy = max((x for x in fitting if x.tickets), key=lambda x: x.limit, default=None)
+        if busy is not None and busy.has_free_slot:
+            return busy
+        share = -(-(len(queue) + sum(load.values())) // len(load))
+        shape = shape_for(replica, [x.request for x in queue], share, self._compiled[line.kind])
+        for batch in fitting:
+            if batch.shape == shape and batch.has_free_slot:
+                return batch
+        self._batches = [
+            x for x in self._batches if x.replica.device != replica.device or x.tickets
+        ]
+        self._batches.append(Batch(replica, line.kind, shape, request))
+        self._compiled[line.kind].add(shape)
+        return self._batches[-1]
 
-def _deal(waiting: Iterator[Job], batches: Sequence[Batch]) -> dict[Batch, list[Job]]:
-    """Deal jobs to the free seats, emptiest batch first. Idle batches are left out."""
-    hands: dict[Batch, list[Job]] = {batch: [] for batch in batches}
-    for job in itertools.islice(waiting, sum(batch.free_seats for batch in batches)):
-        hands[max(batches, key=lambda batch: batch.free_seats - len(hands[batch]))].append(job)
-    return {batch: jobs for batch, jobs in hands.items() if jobs or batch.is_busy}
+    def _guarded(self, batch: Batch, work: Callable[[], None]) -> None:
+        """After any fault, the batch's donated state is gone."""
+        try:
+            work()
+        except Exception as error:
+            self._batches.remove(batch)
+            for ticket in batch.tickets:
+                ticket.settle(error)
+        except BaseException:
+            # This thread was interrupted, but other threads' requests can begin again.
+            self._batches.remove(batch)
+            self._queues[_Line(batch.kind, (batch.replica,))] += batch.tickets
+            raise
 
-
-def _admit_and_advance(work: tuple[Batch, list[Job]]) -> dict[int, Sequences]:
-    batch, jobs = work
-    for job in jobs:
-        batch.admit(job)
-    return batch.advance()
+    def _close_idle_batches(self) -> None:
+        """One that has just emptied may be filled from the queue next."""
+        if not self._queues:
+            newest = {batch.replica.device: batch for batch in self._batches}.values()
+            kept = [batch for batch in newest if batch.replica.profile.keeps_idle_batch]
+            self._batches = [x for x in self._batches if x.tickets or x in kept]

@@ -1,24 +1,30 @@
 """One Transformer layer, for the encoder and the decoder alike."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NotRequired, TypedDict
+from functools import partial
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
-from jaxtyping import Array, Bool, Float, Int
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
 
-from jaxbart.config import Activation, NormPlacement, NormType
+from jaxbart.config import Activation, Config, NormPlacement, NormType, Side
 from jaxbart.errors import JaxbartError
 from jaxbart.functional.backend import PLAIN, Backend
-from jaxbart.functional.cache import KeyValues, append_to_cache
+from jaxbart.functional.cache import Cache, KeyValues
 from jaxbart.functional.dropout import dropout, split_key
 from jaxbart.functional.feed_forward import FeedForwardParams, feed_forward
+from jaxbart.functional.masks import MaskLike
 from jaxbart.functional.multi_head import (
     CrossAttentionParams,
     SelfAttentionParams,
-    attend,
     cross_attention,
-    project_self,
+    self_attention,
 )
-from jaxbart.functional.norm import NormParams, layer_norm, rms_norm
+from jaxbart.functional.norm import NormParams
+from jaxbart.functional.positions import Bias
 
 
 class BlockParams(TypedDict):
@@ -44,9 +50,44 @@ class BlockSpec:
     norm_epsilon: float = 1e-5
     scale_attention: bool = True
 
-    def normalize(self, params: NormParams, x: Array) -> Array:
-        norm = rms_norm if self.norm_type == "rms" else layer_norm
-        return norm(params, x, epsilon=self.norm_epsilon)
+    def normalize(self, params: NormParams, x: Array, backend: Backend = PLAIN) -> Array:
+        return backend.normalize(params, x, self.norm_type, self.norm_epsilon)
+
+
+def block_spec(config: Config, side: Side) -> BlockSpec:
+    return BlockSpec(
+        heads=config.stack(side).heads,
+        activation=config.activation_function,
+        dropout=config.dropout,
+        attention_dropout=config.attention_dropout,
+        activation_dropout=config.activation_dropout,
+        norm_placement=config.norm_placement,
+        norm_type=config.norm_type,
+        norm_epsilon=config.norm_epsilon,
+        scale_attention=config.scale_attention,
+    )
+
+
+class Sublayer(NamedTuple):
+    function: Callable[..., Array]  # (x, dropout_key=) -> what to add to x
+    norm: Callable[[Array], Array]
+
+
+def apply_block(
+    x: Float[Array, "*batch query model"],
+    sublayers: Sequence[Sublayer],
+    spec: BlockSpec,
+    dropout_key: Array | None,
+    backend: Backend,
+) -> Float[Array, "*batch query model"]:
+    """Norm(x + Dropout(Sublayer(x))) in turn, or with pre-norm x + Dropout(Sublayer(Norm(x)))."""
+    keys = iter(split_key(dropout_key, 6))
+    norm_first = spec.norm_placement == "pre"
+    for function, norm in sublayers:
+        update = function(norm(x) if norm_first else x, dropout_key=next(keys))
+        x = x + dropout(update, spec.dropout, next(keys))
+        x = backend.cast(x if norm_first else norm(x))
+    return x
 
 
 def block(
@@ -54,71 +95,105 @@ def block(
     x: Float[Array, "*batch query model"],
     spec: BlockSpec,
     *,
-    mask: Bool[Array, "*#batch #query key"] | None = None,
-    bias: Float[Array, "*#batch heads query key"] | None = None,
+    mask: MaskLike = None,
+    bias: Bias | None = None,
     memory: KeyValues | None = None,
-    memory_mask: Bool[Array, "*#batch #query source"] | None = None,
+    memory_mask: MaskLike = None,
     cache: KeyValues | None = None,
     offset: Int[Array, "#batch"] | None = None,
     dropout_key: Array | None = None,
+    dtype: DTypeLike | None = None,
     backend: Backend = PLAIN,
 ) -> tuple[Float[Array, "*batch query model"], KeyValues]:
     """Self-attention, cross-attention if there is a `memory`, then the feed-forward network.
 
-    Each is wrapped as Norm(x + Dropout(Sublayer(x))), or with pre-norm as
-    x + Dropout(Sublayer(Norm(x))). With a `cache`, the keys and values of `x` are written to it
-    at `offset`, and `mask` ranges over its slots. Returns the output, and the keys and values that
-    self-attention read: the updated cache, if one was given.
+    Args:
+        mask, bias: for self-attention; see `self_attention`.
+        memory, memory_mask: for cross-attention; see `project_memory`.
+        cache: the keys and values of `x` are written to it at `offset`, and `mask` ranges over
+            its slots.
+        dtype: what to compute in and return. `dtype=x.dtype` suits a `lax.scan` over layers.
+
+    Returns:
+        The output, and the keys and values that self-attention read: the updated cache, if one
+        was given.
     """
-    keys = iter(split_key(dropout_key, 6))
-
-    def enter(norm: NormParams, x: Array) -> Array:
-        return spec.normalize(norm, x) if spec.norm_placement == "pre" else x
-
-    def leave(norm: NormParams, x: Array, update: Array) -> Array:
-        x = x + dropout(update, spec.dropout, next(keys))
-        return spec.normalize(norm, x) if spec.norm_placement == "post" else x
-
-    norm = params["self_attention_norm"]
-    query, seen = project_self(params["self_attention"], enter(norm, x), spec.heads, backend)
+    seen: Cache = _Uncached([], jnp.zeros(1, int), 0)
     if cache is not None:
         if offset is None or mask is None:
             raise JaxbartError("A cache needs an offset to write at, and a mask over its slots.")
-        seen = append_to_cache(cache, seen, offset)
-    update = attend(
-        params["self_attention"]["output"],
-        query,
-        seen,
-        mask,
+        seen = Cache([cache], offset, cache.key.shape[-2])
+    x, [keys_and_values] = _block(
+        params,
+        x,
+        spec,
+        memory,
+        mask=mask,
         bias=bias,
-        scaled=spec.scale_attention,
-        dropout_rate=spec.attention_dropout,
-        dropout_key=next(keys),
-        backend=backend,
+        memory_mask=memory_mask,
+        cache=seen,
+        dropout_key=dropout_key,
+        backend=backend.computing_in(dtype),
     )
-    x = leave(norm, x, update)
+    return x, keys_and_values
 
+
+def stacked_block(
+    params: BlockParams,
+    spec: BlockSpec,
+    x: Float[Array, "*batch query model"],
+    memory: KeyValues | None = None,
+    *,
+    positions: Array,
+    cache: Cache | None,
+    **context: Any,
+) -> Float[Array, "*batch query model"]:
+    """A block as a stack calls it. Under an inner `jit`, all layers share one trace."""
+    x, written = _shared_block(
+        params, x, spec, memory, cache=cache and cache.take_next(), **context
+    )
+    if cache is not None:
+        cache.written += written
+    return x
+
+
+class _Uncached(Cache):
+    """Only notes the keys and values, for `block` to return."""
+
+    def extend[Tree](self, new: Tree) -> Tree:
+        self.written.append(new)
+        return new
+
+
+def _block(
+    params: BlockParams,
+    x: Array,
+    spec: BlockSpec,
+    memory: KeyValues | None,
+    *,
+    mask: MaskLike,
+    bias: Bias | None,
+    memory_mask: MaskLike,
+    cache: Cache | None,
+    dropout_key: Array | None,
+    backend: Backend,
+) -> tuple[Array, list[Any]]:
+    by_name: Any = params
+
+    def sublayer(name: str, function: Callable[..., Array], **settings: Any) -> Sublayer:
+        bound = partial(function, by_name[name], backend=backend, **settings)
+        return Sublayer(bound, partial(spec.normalize, by_name[f"{name}_norm"], backend=backend))
+
+    scoring = {"scaled": spec.scale_attention, "dropout_rate": spec.attention_dropout}
+    own = {"heads": spec.heads, "mask": mask, "bias": bias, "cache": cache}
+    sublayers = [sublayer("self_attention", self_attention, **own, **scoring)]
     if memory is not None:
-        norm = params["cross_attention_norm"]
-        update = cross_attention(
-            params["cross_attention"],
-            enter(norm, x),
-            memory,
-            mask=memory_mask,
-            scaled=spec.scale_attention,
-            dropout_rate=spec.attention_dropout,
-            dropout_key=next(keys),
-            backend=backend,
-        )
-        x = leave(norm, x, update)
+        source = {"memory": memory, "mask": memory_mask}
+        sublayers.append(sublayer("cross_attention", cross_attention, **source, **scoring))
+    hidden = {"activation": spec.activation, "dropout_rate": spec.activation_dropout}
+    sublayers.append(sublayer("feed_forward", feed_forward, **hidden))
+    x = apply_block(x, sublayers, spec, dropout_key, backend)
+    return x, [] if cache is None else cache.written
 
-    norm = params["feed_forward_norm"]
-    update = feed_forward(
-        params["feed_forward"],
-        enter(norm, x),
-        activation=spec.activation,
-        dropout_rate=spec.activation_dropout,
-        dropout_key=next(keys),
-        backend=backend,
-    )
-    return leave(norm, x, update), seen
+
+_shared_block = jax.jit(_block, static_argnames="spec")

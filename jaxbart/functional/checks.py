@@ -28,3 +28,14 @@ def check_ids(ids: ArrayLike, config: Config, name: str) -> None:
                 f"{name} holds the id {outside[0]}, outside the model's vocabulary; "
                 f"use ids from 0 to {config.vocab_size - 1}."
             )
+
+
+def check_vectors(vectors: jax.Array, config: Config, name: str, *, has_positions: bool) -> None:
+    """Check embeddings that stand in for ids, or hidden states."""
+    shape = vectors.shape
+    if len(shape) < 2 or shape[-1] != config.d_model or not shape[-2]:
+        raise JaxbartError(f"{name} must have shape (..., length, {config.d_model}), not {shape}.")
+    if not jnp.issubdtype(vectors.dtype, jnp.floating):
+        raise JaxbartError(f"{name} must hold floats, not {vectors.dtype}.")
+    if has_positions:
+        check_ids(np.zeros(shape[-2], int), config, name)

@@ -1,15 +1,14 @@
 """The position-wise feed-forward network (Vaswani et al. 2017, section 3.3)."""
 
-import math
-from collections.abc import Callable
+from functools import partial
 from typing import NotRequired, TypedDict
 
-import jax
 from jaxtyping import Array, Float
 
 from jaxbart.config import Activation
 from jaxbart.errors import require_choice
-from jaxbart.functional.backend import PLAIN, Backend
+from jaxbart.functional.activations import ACTIVATIONS
+from jaxbart.functional.backend import PLAIN, Backend, Projection
 from jaxbart.functional.dropout import dropout
 from jaxbart.functional.linear import LinearParams
 
@@ -20,18 +19,19 @@ class FeedForwardParams(TypedDict):
     contract: LinearParams
 
 
-def gelu(x: Array) -> Array:
-    """x Φ(x). This is BART's; `jax.nn.gelu` defaults to an approximation, `gelu_new` below."""
-    return 0.5 * x * (1 + jax.lax.erf(x / math.sqrt(2)))
-
-
-ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
-    "gelu": gelu,
-    "gelu_new": jax.nn.gelu,
-    "relu": jax.nn.relu,
-    "silu": jax.nn.silu,
-    "swish": jax.nn.silu,
-}
+def apply_feed_forward(
+    x: Float[Array, "*rows model"],
+    *,
+    expand: Projection,
+    contract: Projection,
+    gate: Projection | None,
+    activation: Activation,
+    dropout_rate: float,
+    dropout_key: Array | None,
+) -> Float[Array, "*rows model"]:
+    require_choice("activation", activation, ACTIVATIONS)
+    hidden = expand(x, activation) if gate is None else expand(x) * gate(x, activation)
+    return contract(dropout(hidden, dropout_rate, dropout_key))
 
 
 def feed_forward(
@@ -45,12 +45,15 @@ def feed_forward(
 ) -> Float[Array, "*rows model"]:
     """FFN(x) = activation(x W₁ + b₁) W₂ + b₂.
 
-    With a gate, the hidden layer is activation(x W_gate) ⊙ x W₁ (Shazeer 2020).
+    With a gate, the hidden layer is activation(x W_gate) ⊙ x W₁ (Shazeer 2020). Dropout acts on
+    the hidden layer, and only if there is a `dropout_key`.
     """
-    require_choice("activation", activation, ACTIVATIONS)
-    activate, hidden = ACTIVATIONS[activation], backend.linear(params["expand"], x)
-    if "gate" in params:
-        hidden *= activate(backend.linear(params["gate"], x))
-    else:
-        hidden = activate(hidden)
-    return backend.linear(params["contract"], dropout(hidden, dropout_rate, dropout_key))
+    return apply_feed_forward(
+        x,
+        expand=partial(backend.linear, params["expand"]),
+        contract=partial(backend.linear, params["contract"]),
+        gate=partial(backend.linear, params["gate"]) if "gate" in params else None,
+        activation=activation,
+        dropout_rate=dropout_rate,
+        dropout_key=dropout_key,
+    )

@@ -1,6 +1,7 @@
 """From final hidden states to what a task needs: scores for tokens, labels or a span's ends."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,39 +11,46 @@ from jaxtyping import Array, Float
 from jaxbart.config import Config
 from jaxbart.functional.backend import PLAIN, Backend
 from jaxbart.functional.dropout import dropout
-from jaxbart.functional.feed_forward import ACTIVATIONS
-from jaxbart.functional.linear import linear
-from jaxbart.functional.params import Params
-from jaxbart.functional.stack import block_spec
+from jaxbart.functional.network import Weights, network_of
+
+
+def head_logits(
+    params: Weights,
+    config: Config,
+    hidden: Float[Array, "*rows model"],
+    dropout_key: Array | None = None,
+    backend: Backend = PLAIN,
+) -> Float[Array, "*rows out"]:
+    """The logits of whichever head the config names, for each row."""
+    if config.scores_tokens:
+        return token_logits(params, config, hidden, backend)
+    return label_logits(params, config, hidden, dropout_key)
 
 
 @jax.named_scope("vocabulary")
 def token_logits(
-    params: Params, config: Config, hidden: Float[Array, "*rows model"], backend: Backend = PLAIN
+    params: Weights, config: Config, hidden: Float[Array, "*rows model"], backend: Backend = PLAIN
 ) -> Float[Array, "*rows vocab"]:
-    if config.head == "masked-language":
-        head = params["head"]
-        hidden = ACTIVATIONS[config.activation_function](backend.linear(head["dense"], hidden))
-        hidden = block_spec(config, "encoder").normalize(head["norm"], hidden)
+    head = network_of(params, config).head(replace(backend, gives_logits=True))
+    if head.dense and head.norm:
+        hidden = head.norm(head.dense(hidden, config.activation_function))
     if config.scale_output:
         hidden /= math.sqrt(config.d_model)
-    return backend.linear(params.get("output", params["embedding"]), hidden)
+    return head.output(hidden)
 
 
 def label_logits(
-    params: Params,
+    params: Weights,
     config: Config,
     hidden: Float[Array, "*rows model"],
     dropout_key: Array | None = None,
 ) -> Float[Array, "*rows label"]:
-    activate = jnp.tanh if config.classifier_activation == "tanh" else jax.nn.relu
-    pooled = activate(linear(params["head"]["dense"], hidden))
-    return linear(params["head"]["output"], dropout(pooled, config.dropout, dropout_key))
-
-
-def span_logits(params: Params, hidden: Float[Array, "*rows model"]) -> Float[Array, "*rows 2"]:
-    """How likely each token is to be an answer's first, and its last."""
-    return linear(params["head"]["output"], hidden)
+    """For a text or each of its tokens. A span's two labels are being its first, and its last."""
+    head = network_of(params, config).head(PLAIN)
+    if head.dense:
+        activate = jnp.tanh if config.classifier_activation == "tanh" else jax.nn.relu
+        hidden = activate(head.dense(hidden))
+    return head.output(dropout(hidden, 0 if config.head == "span" else config.dropout, dropout_key))
 
 
 def summary_position(config: Config, lengths: Any) -> Any:

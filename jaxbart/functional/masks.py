@@ -1,14 +1,101 @@
-"""Masks are booleans, true where a query may attend to a key. Combine them with `&`."""
+"""Which keys each query may attend to: as a boolean array, or as a description of one."""
 
+from dataclasses import dataclass, field, replace
+
+import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Int
+
+from jaxbart.errors import JaxbartError
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Mask:
+    """A description, so that a back end need never hold a `[query, key]` array.
+
+    A query sees a key if every part that is given allows it.
+
+    Attributes:
+        key_segments: which example of its row each key is in, from 1; 0 is padding.
+        query_segments: the same for queries, which then see only their own example.
+        allowed: any other pattern, such as a beam's ancestors in the cache.
+        causal: whether a query sees no key that comes after it.
+    """
+
+    key_segments: Int[Array, "*#batch key"] | None = None
+    query_segments: Int[Array, "*#batch query"] | None = None
+    allowed: Bool[Array, "*#batch #query key"] | None = None
+    causal: bool = field(default=False, metadata={"static": True})
+
+    def dense(
+        self, queries: int, keys: int, start: Array | int = 0
+    ) -> Bool[Array, "*#batch #query key"]:
+        """The array for that many queries, beginning with query number `start`."""
+        visible = jnp.ones((1, keys), bool)
+        if self.key_segments is not None:
+            key_segments = self.key_segments[..., None, :]
+            visible &= key_segments > 0
+            if self.query_segments is not None:
+                visible &= (
+                    query_rows(self.query_segments[..., None], start, queries) == key_segments
+                )
+        if self.allowed is not None:
+            visible &= query_rows(self.allowed, start, queries)
+        if self.causal:
+            visible &= jnp.arange(keys) <= start + jnp.arange(queries)[:, None]
+        return visible
+
+
+MaskLike = Bool[Array, "*#batch #query key"] | Mask | None
+
+
+def query_rows(array: Array, start: Array | int, queries: int) -> Array:
+    """Some rows of a `[..., query, key]` array. One that serves all queries stays as it is."""
+    if array.shape[-2] in (1, queries):
+        return array
+    return lax.dynamic_slice_in_dim(array, start, queries, axis=-2)
 
 
 def causal_mask(length: int) -> Bool[Array, "query key"]:
     """Each position sees itself and those before it."""
-    return jnp.tri(length, dtype=bool)
+    with jax.ensure_compile_time_eval():  # So that `describe` knows it under jit too.
+        return jnp.tri(length, dtype=bool)
 
 
 def padding_mask(lengths: Int[Array, "*batch"], length: int) -> Bool[Array, "*batch key"]:
     """True for each sequence's first `lengths` positions. `[..., None, :]` adds the query axis."""
     return jnp.arange(length) < jnp.asarray(lengths)[..., None]
+
+
+def describe(mask: MaskLike, rows: tuple[int, ...], *, causal: bool = False) -> Mask:
+    """A caller's mask for queries of shape `rows`, which is `(*batch, query)`."""
+    if not isinstance(mask, Mask):
+        if mask is not None:
+            _check_array(mask, rows)
+        mask = Mask(allowed=mask)
+    return replace(mask, causal=True) if causal else mask
+
+
+def _check_array(mask: Array, rows: tuple[int, ...]) -> None:
+    if mask.dtype != bool:
+        raise JaxbartError(f"The mask must be boolean (true to attend), not {mask.dtype}.")
+    *batch, queries = rows
+    if mask.ndim < 2 or mask.shape[-2] not in (1, queries):
+        raise JaxbartError(
+            f"A mask of shape {mask.shape} does not end in [query, key] for {queries} queries; "
+            "if it marks padding, pass mask[..., None, :]."
+        )
+    has_two_readings = queries > 1 and mask.shape[:-1] == tuple(batch)
+    if has_two_readings and not _is_causal(mask):
+        raise JaxbartError(
+            f"With as many sequences as queries, a mask of shape {mask.shape} could be "
+            "[batch, key] or [query, key]; pass mask[..., None, :] for the first, or mask[None]."
+        )
+
+
+def _is_causal(mask: Array) -> bool:
+    is_known = not isinstance(mask, jax.core.Tracer)
+    return is_known and bool((np.asarray(mask) == np.tri(*mask.shape[-2:], dtype=bool)).all())

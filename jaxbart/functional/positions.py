@@ -1,10 +1,14 @@
 """What tells a Transformer the order of its tokens."""
 
+from dataclasses import dataclass, field
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxbart.functional.linear import embed
+from jaxbart.functional.masks import query_rows
 
 
 def learned_positions(
@@ -24,6 +28,14 @@ def sinusoidal_positions(
     feature = sines_first(width) if halves else np.arange(width)
     angles = positions[..., None] * jnp.asarray(10000 ** (feature // 2 * -2 / width))
     return jnp.where(feature % 2 == 0, jnp.sin(angles), jnp.cos(angles))
+
+
+def m2m_positions(positions: Int[Array, "*shape"], width: int) -> Float[Array, "*shape width"]:
+    """M2M100's sinusoids: in halves, with 1 / 10000 as the last frequency, and counted from 2."""
+    half = width // 2
+    angles = (positions[..., None] + 2) * jnp.asarray(10000 ** -np.linspace(0, 1, half))
+    odd_one = jnp.zeros((*positions.shape, width % 2))
+    return jnp.concatenate([jnp.sin(angles), jnp.cos(angles), odd_one], -1)
 
 
 def sines_first(width: int) -> Int[np.ndarray, " width"]:
@@ -53,3 +65,33 @@ def relative_position_bias(
     if bidirectional:
         bucket += buckets * (offsets > 0)
     return jnp.moveaxis(jnp.asarray(table)[bucket], -1, -3)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class RelativeBias:
+    """A description of `relative_position_bias`, so that a back end need never hold all of it."""
+
+    table: Float[Array, "bucket heads"]
+    query_positions: Int[Array, "*#batch query"]
+    key_positions: Int[Array, "*#batch #query key"]
+    bidirectional: bool = field(metadata={"static": True})
+    max_distance: int = field(metadata={"static": True})
+
+
+Bias = Float[Array, "*#batch heads query key"] | RelativeBias
+
+
+def dense_bias(
+    bias: Bias, queries: int, start: Array | int = 0
+) -> Float[Array, "*#batch heads query key"]:
+    """The array for that many queries, beginning with query number `start`."""
+    if not isinstance(bias, RelativeBias):
+        return query_rows(jnp.atleast_2d(bias), start, queries)
+    own = query_rows(bias.query_positions[..., None], start, queries)
+    return relative_position_bias(
+        bias.table,
+        query_rows(bias.key_positions, start, queries) - own,
+        bidirectional=bias.bidirectional,
+        max_distance=bias.max_distance,
+    )

@@ -1,14 +1,20 @@
-"""Thin Flax NNX modules over `jaxbart.functional`."""
+"""Flax NNX modules. Each calls its children, so any of them can be replaced by your own."""
 
-from jaxbart.nn.layers import (
-    Block,
-    CrossAttention,
-    FeedForward,
-    LayerNorm,
-    Linear,
-    RmsNorm,
-    SelfAttention,
-)
+from importlib.metadata import version
+
+from jaxbart.errors import JaxbartError
+
+try:
+    from flax import nnx  # noqa: F401
+except (ImportError, AttributeError, TypeError) as error:
+    raise JaxbartError(
+        f"Flax cannot be imported beside jax {version('jax')} ({str(error)[:120]}); install a "
+        "pair that works: pip install jax==0.12.1 flax==0.12.12"
+    ) from None
+
+from jaxbart.nn.attention import CrossAttention, SelfAttention
+from jaxbart.nn.block import Block, FeedForward
+from jaxbart.nn.layers import Embedding, LayerNorm, Linear, RmsNorm
 from jaxbart.nn.models import Bart, DecoderOnly, EncoderDecoder, EncoderOnly
 
 __all__ = [
@@ -16,6 +22,7 @@ __all__ = [
     "Block",
     "CrossAttention",
     "DecoderOnly",
+    "Embedding",
     "EncoderDecoder",
     "EncoderOnly",
     "FeedForward",

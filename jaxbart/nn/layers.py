@@ -1,185 +1,133 @@
-"""Flax modules that hold the parameters of one function each."""
+"""The modules that hold parameters: linear maps, embeddings and norms."""
 
-from functools import partial
-from typing import Any
+from typing import ClassVar, Unpack
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Bool, Float
+from jax.nn.initializers import Initializer
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
 
-from jaxbart import functional
-from jaxbart.config import Activation
-from jaxbart.functional import BlockSpec
-from jaxbart.nn.base import Module
-
-
-def normal_param(shape: tuple[int, ...], std: float, rngs: nnx.Rngs) -> nnx.Param[Array]:
-    return nnx.Param(std * jax.random.normal(rngs.params(), shape, jnp.float32))
+from jaxbart.config import Activation, NormType
+from jaxbart.functional import BlockSpec, embed
+from jaxbart.functional.backend import PLAIN, Backend
+from jaxbart.functional.params import linear_spec, norm_spec
+from jaxbart.nn.base import LinearSettings, Module, new_param
 
 
 class Linear(Module):
-    """x Wᵀ + b, with the weight stored `[out, in]`."""
+    """x Wᵀ + b, with the weight stored `[out, in]`.
+
+    Args:
+        std: the spread of the normal weights, unless there is a `kernel_init`.
+        dtype: what to compute in and return. With None, the product runs in the weight's type
+            and the result is float32.
+        param_dtype: what the parameters are stored in.
+        kernel_init, bias_init: initialisers, as Flax's layers take them.
+    """
 
     def __init__(
-        self, inputs: int, outputs: int, *, use_bias: bool = True, std: float = 0.02, rngs: nnx.Rngs
+        self,
+        inputs: int,
+        outputs: int,
+        *,
+        use_bias: bool = True,
+        std: float = 0.02,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        kernel_init: Initializer | None = None,
+        bias_init: Initializer | None = None,
+        rngs: nnx.Rngs,
     ) -> None:
-        self.weight = normal_param((outputs, inputs), std, rngs)
+        self.dtype, spec = dtype, linear_spec(inputs, outputs)
+        self.weight = new_param(
+            spec["weight"], kernel_init, std=std, param_dtype=param_dtype, rngs=rngs
+        )
         if use_bias:
-            self.bias = nnx.Param(jnp.zeros(outputs, jnp.float32))
-
-    def __call__(self, x: Float[Array, "*rows in"]) -> Float[Array, "*rows out"]:
-        return functional.linear(self.params, x)
-
-
-class LayerNorm(Module):
-    def __init__(self, width: int, *, epsilon: float = 1e-5) -> None:
-        self.epsilon = epsilon
-        self.scale = nnx.Param(jnp.ones(width, jnp.float32))
-        self.bias = nnx.Param(jnp.zeros(width, jnp.float32))
-
-    def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
-        return functional.layer_norm(self.params, x, epsilon=self.epsilon)
-
-
-class RmsNorm(Module):
-    def __init__(self, width: int, *, epsilon: float = 1e-6) -> None:
-        self.epsilon = epsilon
-        self.scale = nnx.Param(jnp.ones(width, jnp.float32))
-
-    def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
-        return functional.rms_norm(self.params, x, epsilon=self.epsilon)
-
-
-def norm_for(spec: BlockSpec, width: int) -> LayerNorm | RmsNorm:
-    return (RmsNorm if spec.norm_type == "rms" else LayerNorm)(width, epsilon=spec.norm_epsilon)
-
-
-class SelfAttention(Module):
-    def __init__(
-        self,
-        width: int,
-        heads: int,
-        *,
-        head_width: int = 0,
-        use_bias: bool = True,
-        std: float = 0.02,
-        rngs: nnx.Rngs,
-    ) -> None:
-        linear = partial(Linear, use_bias=use_bias, std=std, rngs=rngs)
-        self.heads, inner = heads, heads * head_width or width
-        self.query_key_value = linear(width, 3 * inner)
-        self.output = linear(inner, width)
+            self.bias = new_param(spec["bias"], bias_init, param_dtype=param_dtype, rngs=rngs)
 
     def __call__(
         self,
-        x: Float[Array, "*batch query model"],
+        x: Float[Array, "*rows in"],
         *,
-        mask: Bool[Array, "*#batch #query key"] | None = None,
-        causal: bool = False,
-    ) -> Float[Array, "*batch query model"]:
-        return functional.self_attention(self.params, x, heads=self.heads, mask=mask, causal=causal)
+        activation: Activation | None = None,
+        backend: Backend = PLAIN,
+    ) -> Float[Array, "*rows out"]:
+        return backend.computing_in(self.dtype).linear(self.params, x, activation)
 
 
-class CrossAttention(Module):
+class Embedding(Linear):
+    """A vector for each token id. `attend` goes the other way, and gives a score for each token."""
+
     def __init__(
         self,
+        vocab_size: int,
         width: int,
-        heads: int,
         *,
-        head_width: int = 0,
-        use_bias: bool = True,
+        use_bias: bool = False,
         std: float = 0.02,
         rngs: nnx.Rngs,
+        **settings: Unpack[LinearSettings],
     ) -> None:
-        linear = partial(Linear, use_bias=use_bias, std=std, rngs=rngs)
-        self.heads, inner = heads, heads * head_width or width
-        self.query = linear(width, inner)
-        self.key_value = linear(width, 2 * inner)
-        self.output = linear(inner, width)
-
-    def memory(self, source: Float[Array, "*batch key model"]) -> functional.KeyValues:
-        return functional.project_memory(self.params, source, heads=self.heads)
+        super().__init__(width, vocab_size, use_bias=use_bias, std=std, rngs=rngs, **settings)
 
     def __call__(
-        self,
-        x: Float[Array, "*batch query model"],
-        source: Float[Array, "*batch key model"],
-        *,
-        mask: Bool[Array, "*#batch #query key"] | None = None,
-    ) -> Float[Array, "*batch query model"]:
-        return functional.cross_attention(self.params, x, self.memory(source), mask=mask)
+        self, x: Array, *, activation: Activation | None = None, backend: Backend = PLAIN
+    ) -> Array:
+        """The vectors of the ids `x`. Given vectors, it is the `Linear` that `attend` is."""
+        if jnp.issubdtype(x.dtype, jnp.floating):
+            return super().__call__(x, activation=activation, backend=backend)
+        return backend.computing_in(self.dtype).cast(embed(self.weight.get_value(), x))
+
+    def attend(
+        self, x: Float[Array, "*rows width"], *, backend: Backend = PLAIN
+    ) -> Float[Array, "*rows vocab"]:
+        return Linear.__call__(self, x, backend=backend)
 
 
-class FeedForward(Module):
-    def __init__(
-        self,
-        width: int,
-        hidden: int,
-        *,
-        activation: Activation = "gelu",
-        gated: bool = False,
-        use_bias: bool = True,
-        std: float = 0.02,
-        rngs: nnx.Rngs,
-    ) -> None:
-        self.activation = activation
-        linear = partial(Linear, use_bias=use_bias, std=std, rngs=rngs)
-        if gated:
-            self.gate = linear(width, hidden)
-        self.expand = linear(width, hidden)
-        self.contract = linear(hidden, width)
-
-    def __call__(self, x: Float[Array, "*rows model"]) -> Float[Array, "*rows model"]:
-        return functional.feed_forward(self.params, x, activation=self.activation)
-
-
-class Block(Module):
-    """An encoder layer or, with `reads_source`, a decoder layer."""
+class _Norm(Module):
+    norm_type: ClassVar[NormType]
 
     def __init__(
         self,
         width: int,
-        hidden: int,
-        spec: BlockSpec,
         *,
-        reads_source: bool = False,
-        head_width: int = 0,
-        gated: bool = False,
-        use_bias: bool = True,
-        std: float = 0.02,
-        rngs: nnx.Rngs,
+        epsilon: float | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        scale_init: Initializer | None = None,
+        rngs: nnx.Rngs | None = None,
     ) -> None:
-        self.spec = spec
-        linears: dict[str, Any] = {"use_bias": use_bias, "std": std, "rngs": rngs}
-        self.self_attention = SelfAttention(width, spec.heads, head_width=head_width, **linears)
-        self.self_attention_norm = norm_for(spec, width)
-        if reads_source:
-            self.cross_attention = CrossAttention(
-                width, spec.heads, head_width=head_width, **linears
-            )
-            self.cross_attention_norm = norm_for(spec, width)
-        self.feed_forward = FeedForward(
-            width, hidden, activation=spec.activation, gated=gated, **linears
-        )
-        self.feed_forward_norm = norm_for(spec, width)
+        usual = 1e-6 if self.norm_type == "rms" else 1e-5
+        self.epsilon, self.dtype = usual if epsilon is None else epsilon, dtype
+        spec = norm_spec(width, self.norm_type)
+        self.scale = new_param(spec["scale"], scale_init, param_dtype=param_dtype, rngs=rngs)
+        if "bias" in spec:
+            self.bias = new_param(spec["bias"], param_dtype=param_dtype)
 
     def __call__(
-        self,
-        x: Float[Array, "*batch query model"],
-        source: Float[Array, "*batch source model"] | None = None,
-        *,
-        mask: Bool[Array, "*#batch #query key"] | None = None,
-        memory_mask: Bool[Array, "*#batch #query source"] | None = None,
-        dropout_key: Array | None = None,
-    ) -> Float[Array, "*batch query model"]:
-        output, _ = functional.block(
-            self.params,
-            x,
-            self.spec,
-            mask=mask,
-            memory=None if source is None else self.cross_attention.memory(source),
-            memory_mask=memory_mask,
-            dropout_key=dropout_key,
-        )
-        return output
+        self, x: Float[Array, "*rows width"], *, backend: Backend = PLAIN
+    ) -> Float[Array, "*rows width"]:
+        normalized = backend.normalize(self.params, x, self.norm_type, self.epsilon)
+        return normalized if self.dtype is None else normalized.astype(self.dtype)
+
+
+class LayerNorm(_Norm):
+    """`functional.layer_norm`, computed in float32. `epsilon` is 1e-5 by default."""
+
+    norm_type = "layer"
+
+
+class RmsNorm(_Norm):
+    """`functional.rms_norm`, computed in float32. `epsilon` is 1e-6 by default."""
+
+    norm_type = "rms"
+
+
+def norm_for(spec: BlockSpec, width: int, settings: LinearSettings) -> LayerNorm | RmsNorm:
+    return (RmsNorm if spec.norm_type == "rms" else LayerNorm)(
+        width,
+        epsilon=spec.norm_epsilon,
+        dtype=settings.get("dtype"),
+        param_dtype=settings.get("param_dtype", jnp.float32),
+    )

@@ -1,7 +1,6 @@
 """The three shapes of Transformer as Flax modules."""
 
-from functools import partial
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self, Unpack
 
 import jax.numpy as jnp
 from flax import nnx
@@ -12,56 +11,13 @@ from jaxbart.errors import JaxbartError
 from jaxbart.functional import heads
 from jaxbart.functional.checks import check_ids
 from jaxbart.functional.dropout import split_key
-from jaxbart.functional.params import Params
-from jaxbart.functional.stack import block_spec
-from jaxbart.functional.transformer import Tokens, encode, final_states
-from jaxbart.nn.base import Module, assign
-from jaxbart.nn.layers import Block, Linear, norm_for, normal_param
-
-
-class Stack(Module):
-    """The parameters of the encoder or of the decoder, less the embedding that they share."""
-
-    def __init__(self, config: Config, side: Side, *, rngs: nnx.Rngs) -> None:
-        width, std, shape = config.d_model, config.init_std, config.stack(side)
-        spec = block_spec(config, side)
-        if config.position_embedding_type == "learned":
-            self.positions = normal_param((config.max_position_embeddings, width), std, rngs)
-        if config.position_embedding_type == "relative":
-            self.relative_bias = normal_param((config.relative_buckets, shape.heads), std, rngs)
-        if config.type_vocab_size:
-            self.types = normal_param((config.type_vocab_size, width), std, rngs)
-        if config.embedding_norm:
-            self.embedding_norm = norm_for(spec, width)
-        self.layers = nnx.List(
-            Block(
-                width,
-                shape.hidden,
-                spec,
-                reads_source=side == "decoder" and config.has_encoder,
-                head_width=shape.head_width,
-                gated=config.gated_feed_forward,
-                use_bias=config.layer_bias,
-                std=std,
-                rngs=rngs,
-            )
-            for _ in range(shape.layers)
-        )
-        if config.norm_placement == "pre":
-            self.final_norm = norm_for(spec, width)
-
-
-class TaskHead(Module):
-    """The layers between the final hidden states and a task's logits."""
-
-    def __init__(self, config: Config, *, rngs: nnx.Rngs) -> None:
-        from_hidden = partial(Linear, config.d_model, std=config.init_std, rngs=rngs)
-        if config.head != "span":
-            self.dense = from_hidden(config.d_model)
-        if config.head == "masked-language":
-            self.norm = norm_for(block_spec(config, "encoder"), config.d_model)
-        else:
-            self.output = from_hidden(2 if config.head == "span" else len(config.labels))
+from jaxbart.functional.network import Network
+from jaxbart.functional.params import Params, parameter_spec
+from jaxbart.functional.transformer import Tokens, encode, final_states, given_tokens
+from jaxbart.nn.base import LinearSettings, Module, assign
+from jaxbart.nn.layers import Embedding, Linear
+from jaxbart.nn.network import ModuleNetwork
+from jaxbart.nn.stack import Stack, TaskHead
 
 
 class Transformer(Module):
@@ -69,26 +25,36 @@ class Transformer(Module):
 
     It returns what `config.head` names: logits over the vocabulary for each token, over the labels
     for each row, or for each token being a span's start and end; with no head, hidden states.
+    In place of ids, which are then None, it takes their embeddings as `inputs_embeds`.
     Masks are false at padding. Dropout runs only when there is a `dropout_key`.
     """
 
     sides: ClassVar[tuple[Side, ...]]
 
-    def __init__(self, config: Config, *, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, config: Config, *, rngs: nnx.Rngs, **settings: Unpack[LinearSettings]
+    ) -> None:
         if config.sides != self.sides:
             raise JaxbartError(f"This config needs jaxbart.nn.{shape_for(config).__name__}.")
-        self.config = config
-        tied, biased = config.tie_word_embeddings, config.scores_tokens and config.output_bias
-        table = partial(Linear, config.d_model, config.vocab_size, std=config.init_std, rngs=rngs)
-        self.embedding = table(use_bias=biased and tied)
+        self._config, spec = config, parameter_spec(config)
+        width, vocab = config.d_model, config.vocab_size
+        shared: dict[str, Any] = {"std": config.init_std, "rngs": rngs, **settings}
+        self.embedding: Any = Embedding(
+            vocab, width, use_bias="bias" in spec["embedding"], **shared
+        )
         if config.has_encoder:
-            self.encoder = Stack(config, "encoder", rngs=rngs)
+            self.encoder: Any = Stack(config, "encoder", rngs=rngs, **settings)
         if config.has_decoder:
-            self.decoder = Stack(config, "decoder", rngs=rngs)
-        if config.head not in ("language", "none"):
-            self.head = TaskHead(config, rngs=rngs)
-        if config.scores_tokens and not tied:
-            self.output = table(use_bias=biased)
+            self.decoder: Any = Stack(config, "decoder", rngs=rngs, **settings)
+        if "head" in spec:
+            self.head: Any = TaskHead(config, rngs=rngs, **settings)
+        if "output" in spec:
+            self.output: Any = Linear(width, vocab, use_bias="bias" in spec["output"], **shared)
+
+    @property
+    def config(self) -> Config:
+        """What the model was built from. To change it, change or replace the children."""
+        return self._config
 
     @classmethod
     def from_params(cls, config: Config, params: Params) -> Self:
@@ -97,24 +63,27 @@ class Transformer(Module):
         assign(module, params)
         return module
 
-    def _tokens(
-        self, name: str, ids: Array, mask: Array | None, types: Array | None = None
-    ) -> Tokens:
-        check_ids(ids, self.config, name)
-        return Tokens.padded(self.config, ids, mask, types)
+    def as_network(self) -> Network:
+        return ModuleNetwork(self)
 
-    def _predict(self, source: Tokens | None, target: Tokens | None, key: Array | None) -> Array:
-        params, config = self.params, self.config
-        body_key, head_key = split_key(key, 2)
-        hidden = final_states(params, config, source, target, dropout_key=body_key)
+    def _predict(
+        self,
+        source: Tokens | None,
+        target: Tokens | None,
+        key: Array | None,
+        is_encoded: bool = False,
+    ) -> Array:
+        config, (body_key, head_key) = self.config, split_key(key, 2)
+        hidden = final_states(
+            self, config, source, target, is_encoded=is_encoded, dropout_key=body_key
+        )
+        if config.head == "none":
+            return hidden
         if config.head == "classifier":
             ends = (source or target).examples.cumsum(-1).argmax(-1) + 1  # type: ignore[union-attr]
             place = heads.summary_position(config, ends)[..., None, None]
-            summary = jnp.take_along_axis(hidden, place, -2)[..., 0, :]
-            return heads.label_logits(params, config, summary, head_key)
-        if config.head == "span":
-            return heads.span_logits(params, hidden)
-        return heads.token_logits(params, config, hidden) if config.scores_tokens else hidden
+            hidden = jnp.take_along_axis(hidden, place, -2)[..., 0, :]
+        return heads.head_logits(self, config, hidden, head_key)
 
 
 class _WithEncoder(Transformer):
@@ -126,7 +95,7 @@ class _WithEncoder(Transformer):
         dropout_key: Array | None = None,
     ) -> Float[Array, "*batch source model"]:
         check_ids(source_ids, self.config, "source_ids")
-        return encode(self.params, self.config, source_ids, source_mask, dropout_key=dropout_key)
+        return encode(self, self.config, source_ids, source_mask, dropout_key=dropout_key)
 
 
 class EncoderDecoder(_WithEncoder):
@@ -136,15 +105,19 @@ class EncoderDecoder(_WithEncoder):
 
     def __call__(
         self,
-        source_ids: Int[Array, "*batch source"],
+        source_ids: Int[Array, "*batch source"] | None,
         target_ids: Int[Array, "*batch target"],
         *,
         source_mask: Bool[Array, "*batch source"] | None = None,
+        inputs_embeds: Float[Array, "*batch source model"] | None = None,
+        encoder_outputs: Float[Array, "*batch source model"] | None = None,
         dropout_key: Array | None = None,
     ) -> Array:
         """`target_ids` begin with the start token, and each predicts the token after it."""
-        source = self._tokens("source_ids", source_ids, source_mask)
-        return self._predict(source, self._tokens("target_ids", target_ids, None), dropout_key)
+        vectors = {"inputs_embeds": inputs_embeds, "encoder_outputs": encoder_outputs}
+        source = given_tokens(self.config, "source_ids", source_ids, source_mask, **vectors)
+        target = given_tokens(self.config, "target_ids", target_ids)
+        return self._predict(source, target, dropout_key, encoder_outputs is not None)
 
 
 class EncoderOnly(_WithEncoder):
@@ -154,13 +127,15 @@ class EncoderOnly(_WithEncoder):
 
     def __call__(
         self,
-        ids: Int[Array, "*batch length"],
+        ids: Int[Array, "*batch length"] | None = None,
         *,
+        inputs_embeds: Float[Array, "*batch length model"] | None = None,
         mask: Bool[Array, "*batch length"] | None = None,
         type_ids: Int[Array, "*batch length"] | None = None,
         dropout_key: Array | None = None,
     ) -> Array:
-        return self._predict(self._tokens("ids", ids, mask, type_ids), None, dropout_key)
+        tokens = given_tokens(self.config, "ids", ids, mask, type_ids, inputs_embeds=inputs_embeds)
+        return self._predict(tokens, None, dropout_key)
 
 
 class DecoderOnly(Transformer):
@@ -170,12 +145,14 @@ class DecoderOnly(Transformer):
 
     def __call__(
         self,
-        ids: Int[Array, "*batch length"],
+        ids: Int[Array, "*batch length"] | None = None,
         *,
+        inputs_embeds: Float[Array, "*batch length model"] | None = None,
         mask: Bool[Array, "*batch length"] | None = None,
         dropout_key: Array | None = None,
     ) -> Array:
-        return self._predict(None, self._tokens("ids", ids, mask), dropout_key)
+        tokens = given_tokens(self.config, "ids", ids, mask, inputs_embeds=inputs_embeds)
+        return self._predict(None, tokens, dropout_key)
 
 
 Bart = EncoderDecoder

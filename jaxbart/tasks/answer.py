@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from jaxbart.config import Config
 from jaxbart.engine.examples import Example
 from jaxbart.errors import JaxbartError, blamed_on, require_integer
-from jaxbart.functional.heads import span_logits
+from jaxbart.functional.heads import label_logits
 from jaxbart.functional.params import Params
 from jaxbart.tasks.passes import run_passes
 from jaxbart.tasks.runtime import Runtime
@@ -98,4 +98,4 @@ def best_answer(
 
 
 def _span_logits(params: Params, config: Config, hidden: Array, *_: Any) -> Array:
-    return span_logits(params, hidden)
+    return label_logits(params, config, hidden)

@@ -1,22 +1,27 @@
 """Generating from sources or prompts, and from documents too long to be read at once."""
 
+import collections
 import itertools
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
+import jax
+
+from jaxbart.backends.profile import profile_for
 from jaxbart.decoding import Options, Sequences
 from jaxbart.decoding.defaults import resolve_options
 from jaxbart.decoding.options import as_ids
-from jaxbart.engine.batch import Job
-from jaxbart.engine.scheduler import decode_all, open_batch
+from jaxbart.engine.requests import Request, Ticket
 from jaxbart.errors import JaxbartError, blamed_on, require, require_choice, require_integer
 from jaxbart.tasks.results import Result, join_results, read_result
 from jaxbart.tasks.runtime import SUMMARIES, Runtime
 from jaxbart.tasks.sources import CUT_OR_REFUSE, Long, Source, prompt_ids, source_parts
 from jaxbart.tasks.task import checked_batch_size
 
+# Requests are submitted this many batches at a time, and as many again wait behind them.
+_BATCHES_AHEAD = 2
 Parts = list[list[int]]
 
 
@@ -35,8 +40,8 @@ def options_for(runtime: Runtime, task: str | None, asked: dict[str, Any]) -> Op
         inherited["decoder_start_token_id"] = 0  # Each prompt takes its place.
     if isinstance(prefix := asked.get("decoder_prefix"), str):
         opening = as_ids((inherited | asked).get("forced_bos_token_id"))
-        words = runtime.tokenizer.target.words(prefix)
-        asked = asked | {"decoder_prefix": [*opening, *words] if words else []}
+        ids = runtime.tokenizer.target.text_ids(prefix)
+        asked = asked | {"decoder_prefix": [*opening, *ids] if ids else []}
     options = resolve_options(inherited, asked)
     options.check_fits(config.vocab_size, runtime.window)
     return options
@@ -47,7 +52,7 @@ class Generation:
         self,
         runtime: Runtime,
         *,
-        batch_size: int = 8,
+        batch_size: int | None = None,
         long: Long = "error",
         seed: int | None = None,
         drafts: bool | None = None,
@@ -62,6 +67,8 @@ class Generation:
         require(drafts is None or isinstance(drafts, bool), "drafts", drafts, "true, false or None")
         self._seed = secrets.randbits(32) if seed is None else seed
         require_integer("seed", self._seed, 0, 2**32 - 1)
+        if batch_size is None:
+            batch_size = profile_for(jax.default_backend()).batch_size
         self._batch_size, self._long, self._drafts = checked_batch_size(batch_size), long, drafts
         self._is_summary = task == SUMMARIES
         self._prefix = runtime.source_prefix(task)
@@ -70,7 +77,7 @@ class Generation:
             self._prompt_ending = self.options.decoder_prefix
             self.options = replace(self.options, decoder_prefix=())
         # A resumed job goes on with the draws of the inputs that are left.
-        self._first_number = first_number
+        self._numbers = itertools.count(first_number)
 
     def prepare(self, input: Source, name: str) -> Parts:
         if self._runtime.config.has_encoder:
@@ -82,24 +89,42 @@ class Generation:
             self.options.check_fits(self._runtime.config.vocab_size, window, len(ids))
         return [ids]
 
+    def request(self, ids: Sequence[int], number: int) -> Request:
+        """`number` is the input's place, which with the seed decides its random draws."""
+        return Request(ids, self.options, self._seed, number, self._batch_size, self._drafts)
+
     def run(self, items: Iterable[Parts]) -> Iterator[Result]:
-        ahead, behind = itertools.tee(enumerate(items, self._first_number))
-        results = self._decode((number, ids) for number, parts in ahead for ids in parts)
-        for number, parts in behind:
+        ahead, behind = itertools.tee(zip(items, self._numbers, strict=False))
+        results = self.decode(self.request(ids, number) for parts, number in ahead for ids in parts)
+        for parts, number in behind:
             found = list(itertools.islice(results, len(parts)))
             yield found[0] if len(parts) == 1 else self._merge(found, number)
 
-    def _decode(self, sources: Iterable[tuple[int, Sequence[int]]]) -> Iterator[Result]:
-        ahead, behind = itertools.tee(sources)
-        found = decode_all(
-            self._runtime.replicas(),
-            self.options,
-            ahead,
-            batch_size=self._batch_size,
-            seed=self._seed,
-            drafts=self._drafts,
-        )
-        return (self._result(x, ids) for x, (_, ids) in zip(found, behind, strict=True))
+    def decode(self, requests: Iterable[Request]) -> Iterator[Result]:
+        """Each request's result, as soon as it and all earlier ones are ready."""
+        engine, tickets = self._runtime.engine, collections.deque[Ticket]()
+        all_slots = self._batch_size * jax.local_device_count()
+        ahead = _BATCHES_AHEAD * all_slots if all_slots > 1 else 0
+
+        def results_until(left: int) -> Iterator[Result]:
+            while len(tickets) > left or (tickets and tickets[0].done()):
+                yield self.result(engine.wait(tickets[0]), tickets.popleft().request)
+
+        try:
+            for some in itertools.batched(requests, ahead or 1):
+                tickets.extend(engine.submit_all(some))
+                yield from results_until(ahead)
+            yield from results_until(0)
+        finally:
+            for ticket in tickets:
+                engine.cancel(ticket)
+
+    def result(self, sequences: Sequences, request: Request) -> Result:
+        options, forced_end = request.options, None
+        if options.forced_eos_token_id:
+            prompt = len(options.prompt if self._runtime.config.has_encoder else request.ids)
+            forced_end = options.upper_bound.given(prompt) - prompt
+        return read_result(sequences, self._runtime.optional_tokenizer, forced_end)
 
     def _merge(self, first_round: list[Result], number: int) -> Result:
         """Join the parts. Summaries that together overflow the window are summarised in turn."""
@@ -109,18 +134,8 @@ class Generation:
             # Unless each round halves the text, time would not be linear, or even finite.
             if not 1 < len(parts) <= len(merged.parts) / 2:
                 break
-            merged = join_results(list(self._decode((number, ids) for ids in parts)))
+            merged = join_results(list(self.decode(self.request(ids, number) for ids in parts)))
         return replace(merged, parts=tuple(first_round))
-
-    def _prompt_length(self, ids: Sequence[int]) -> int:
-        return len(self.options.prompt if self._runtime.config.has_encoder else ids)
-
-    def _result(self, sequences: Sequences, ids: Sequence[int]) -> Result:
-        prompt, options = self._prompt_length(ids), self.options
-        forced_end = (
-            options.upper_bound.given(prompt) - prompt if options.forced_eos_token_id else None
-        )
-        return read_result(sequences, self._runtime.tokenizer, forced_end)
 
 
 class Streaming(Generation):
@@ -134,22 +149,27 @@ class Streaming(Generation):
     def run(self, items: Iterable[Parts]) -> Iterator[Any]:
         return map(self.stream, items)
 
-    def stream(self, parts: Parts) -> Iterator[str]:
-        """Pieces of text as they are generated, from one part after another."""
-        for index, ids in enumerate(parts):
-            yield from [" "] if index else []
-            yield from filter(None, self._pieces(Job(0, 0, ids)))
+    def stream(self, parts: Parts) -> Generator[str, None, Result]:
+        """Pieces of text as they are generated, from one part after another; then the result."""
+        number, results = next(self._numbers), []
+        for ids in parts:
+            yield from [" "] if results else []
+            results.append(
+                (yield from self._pieces(replace(self.request(ids, number), stream=True)))
+            )
+        return results[0] if len(parts) == 1 else join_results(results)
 
-    def _pieces(self, job: Job) -> Iterator[str]:
-        [replica] = self._runtime.replicas(1)
-        batch = open_batch(replica, self.options, [job], 1, self._seed, self._drafts)
-        batch.admit(job)
-        tokens: list[int] = []
-        shown = 0
-        while not (finished := batch.advance(self._prompt_length(job.ids) + len(tokens) + 1)):
-            tokens = batch.first_lane()
-            # A character's bytes can span tokens, so a broken one at the end may yet mend.
-            whole = self._runtime.tokenizer.decode(tokens).rstrip("\ufffd")
-            yield whole[shown:]
-            shown = len(whole)
-        yield self._result(finished[0], job.ids).text[shown:]
+    def _pieces(self, request: Request) -> Generator[str, None, Result]:
+        engine, tokenizer, shown = self._runtime.engine, self._runtime.tokenizer, 0
+        ticket = engine.submit(request)
+        try:
+            while not ticket.done():
+                engine.step()
+                if piece := tokenizer.decode(ticket.tokens, partial=True)[shown:]:
+                    shown += len(piece)
+                    yield piece
+        finally:
+            engine.cancel(ticket)
+        result = self.result(ticket.result(), request)
+        yield from filter(None, [result.text[shown:]])
+        return result

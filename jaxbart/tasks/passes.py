@@ -12,10 +12,11 @@ from jaxtyping import Array
 from jaxbart.config import Config
 from jaxbart.engine.buckets import power_of_two_bucket, source_bucket
 from jaxbart.engine.examples import Batch, Example, pad_examples
+from jaxbart.engine.weights import Replica
 from jaxbart.functional.backend import Backend
 from jaxbart.functional.params import Params
 from jaxbart.functional.transformer import final_states
-from jaxbart.tasks.runtime import Replica, Runtime
+from jaxbart.tasks.runtime import Runtime
 
 # From a batch's final hidden states to an array with an entry for each row.
 Readout = Callable[[Params, Config, Array, Batch, Backend], Array]

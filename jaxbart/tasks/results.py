@@ -14,7 +14,7 @@ class Result:
     """One generated sequence.
 
     Attributes:
-        text: decoded without special tokens, prefix or clean-up of spaces.
+        text: decoded without special tokens or prefix; empty if the model has no tokenizer.
         tokens: the generated ids, without the start token or a `decoder_prefix`.
         log_probs: the model's own log-probability of each token, before any penalty, forcing
             or temperature.
@@ -36,13 +36,15 @@ class Result:
         return sum(self.log_probs)
 
 
-def read_result(sequences: Sequences, tokenizer: Tokenizer, forced_end: int | None) -> Result:
+def read_result(
+    sequences: Sequences, tokenizer: Tokenizer | None, forced_end: int | None
+) -> Result:
     """One input's result. `forced_end` is the length at which EOS is the only choice."""
     results = []
     for tokens, length, log_probs, ended in zip(*(x.tolist() for x in sequences), strict=True):
         if length:
             result = Result(
-                text=tokenizer.decode(tokens[:length]),
+                text=tokenizer.decode(tokens[:length]) if tokenizer else "",
                 tokens=tokens[:length],
                 log_probs=log_probs[:length],
                 finish_reason="eos" if ended and length != forced_end else "length",

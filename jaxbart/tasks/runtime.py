@@ -1,19 +1,18 @@
 """A checkpoint that is ready to run: what every task is built on."""
 
+import copy
 import os
-from dataclasses import dataclass
 from typing import Any, get_args
 
 import jax
 
-from jaxbart.backends import fastest_backend, reads_float16
-from jaxbart.config import Config, Head, Precision
-from jaxbart.engine.step import precision_of
+from jaxbart.backends import reads_float16
+from jaxbart.config import Head, Precision
+from jaxbart.engine.scheduler import Engine
+from jaxbart.engine.weights import Replica, WeightStore
 from jaxbart.errors import JaxbartError, require_choice
-from jaxbart.functional.backend import Backend
-from jaxbart.functional.linear import widen
-from jaxbart.functional.params import Params
 from jaxbart.hub.checkpoint import Checkpoint, read_checkpoint, require_tokenizer
+from jaxbart.hub.modules import holds_a_module
 from jaxbart.tokenize.tokenizer import Tokenizer
 
 SUMMARIES = "summarization"
@@ -21,78 +20,72 @@ _EXAMPLES: dict[Head, str] = {
     "language": "facebook/bart-large-cnn or openai-community/gpt2",
     "masked-language": "FacebookAI/roberta-base",
     "classifier": "facebook/bart-large-mnli, or train one with --task classify",
+    "tokens": "dslim/bert-base-NER",
     "span": "distilbert/distilbert-base-cased-distilled-squad, or train one with --task span",
 }
 _TASKS: dict[Head, str] = {
     "language": "generate, score and embed",
     "masked-language": "fill-mask and embed",
     "classifier": "classify and embed",
+    "tokens": "tag and embed",
     "span": "answer and embed",
     "none": "embed",
 }
 
 
-@dataclass(frozen=True)
-class Replica:
-    """A model on one device."""
-
-    params: Params
-    config: Config
-    backend: Backend
-    device: jax.Device
-
-
 class Runtime:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.settings, self.config = checkpoint.settings, checkpoint.settings.config
-        self._tokenizer = checkpoint.tokenizer
-        # As loaded, perhaps in 16 bits; then the Flax module, once someone has asked for it.
-        self._weights: Any = checkpoint.params
-        self._copies: dict[jax.Device, Params] = {}
+        self.optional_tokenizer = checkpoint.tokenizer
+        self.weights = WeightStore(checkpoint.params, self.config)
+        self.engine = Engine(self.weights)
 
     @staticmethod
     def load(
-        model: str | os.PathLike[str], precision: Precision, revision: str | None
+        model: str | os.PathLike[str],
+        precision: Precision,
+        revision: str | None,
+        subfolder: str | None = None,
     ) -> "Runtime":
         require_choice("precision", precision, get_args(Precision))
+        if holds_a_module(model, subfolder):
+            raise JaxbartError(
+                f"{model} has layers of your own, which only your code can build; build the "
+                "module in Python, and pass it as jaxbart.load(folder, module=module)."
+            )
         compact = reads_float16(jax.default_backend())
-        return Runtime(read_checkpoint(model, revision, precision, compact=compact))
+        return Runtime(
+            read_checkpoint(model, revision, precision, subfolder=subfolder, compact=compact)
+        )
 
     @property
     def tokenizer(self) -> Tokenizer:
-        return require_tokenizer(self._tokenizer)
+        return require_tokenizer(self.optional_tokenizer)
 
     @property
     def window(self) -> int:
         return self.config.max_position_embeddings
 
     @property
-    def params(self) -> Params:
-        return jax.tree.map(widen, self._stored)
+    def params(self) -> Any:
+        return self.weights.widened()
 
     @property
     def checkpoint(self) -> Checkpoint:
-        return Checkpoint(self.params, self.settings, self._tokenizer)
-
-    @property
-    def module(self) -> Any:
-        if isinstance(self._weights, dict):
-            from jaxbart.nn.models import shape_for  # Late, since Flax is slow to import.
-
-            # The first use may be inside a caller's jit, whose tracers must not be kept.
-            with jax.core.eval_context():
-                self._weights = shape_for(self.config).from_params(self.config, self.params)
-            self._copies = {}
-        return self._weights
+        return Checkpoint(self.params, self.settings, self.optional_tokenizer)
 
     def replicas(self, count: int | None = None) -> list[Replica]:
         """One for each of the first `count` local devices."""
-        params, devices = self._stored, jax.local_devices()[:count]
-        backend = fastest_backend(devices[0].platform, self.config, precision_of(params))
-        copies = self._copies if params is self._weights else {}  # A module's weights can change.
-        for device in set(devices) - copies.keys():
-            copies[device] = jax.device_put(params, device)
-        return [Replica(copies[device], self.config, backend, device) for device in devices]
+        return self.weights.replicas(count)
+
+    def with_tokenizer(self, tokenizer: Tokenizer) -> "Runtime":
+        """The same weights and engine."""
+        other = copy.copy(self)
+        other.optional_tokenizer = tokenizer
+        return other
+
+    def with_special_tokens(self) -> "Runtime":
+        return self.with_tokenizer(self.tokenizer.with_special_tokens())
 
     def task_settings(self, task: str | None) -> dict[str, Any]:
         by_task = self.settings.options_by_task
@@ -110,8 +103,3 @@ class Runtime:
                 f"This checkpoint has no trained head for {task}; it can "
                 f"{_TASKS[self.config.head]}. Use a model such as {_EXAMPLES[heads[0]]}."
             )
-
-    @property
-    def _stored(self) -> Params:
-        weights = self._weights
-        return weights if isinstance(weights, dict) else weights.params  # type: ignore[return-value]

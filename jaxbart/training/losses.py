@@ -60,14 +60,23 @@ def totals(
     *,
     label_smoothing: float = 0.0,
     dropout_key: Array | None = None,
+    remat: bool = False,
     backend: Backend = PLAIN,
 ) -> Totals:
     body_key, head_key = split_key(dropout_key, 2)
     hidden = final_states(
-        params, config, batch.source, batch.target, dropout_key=body_key, backend=backend
+        params,
+        config,
+        batch.source,
+        batch.target,
+        dropout_key=body_key,
+        remat=remat,
+        backend=backend,
     )
     if config.head == "span":
-        losses, correct = _span_losses(heads.span_logits(params, hidden), batch, label_smoothing)
+        losses, correct = _span_losses(
+            heads.label_logits(params, config, hidden), batch, label_smoothing
+        )
     elif config.head == "classifier":
         logits = heads.label_logits(params, config, hidden, head_key)
         losses, correct = _label_losses(logits, batch.labels, label_smoothing)
@@ -115,7 +124,7 @@ def _span_losses(
     logits: Float[Array, "*batch length 2"], batch: Batch, smoothing: float
 ) -> tuple[Array, Array]:
     """A start or an end competes with the other tokens of its own example."""
-    rivals = batch.last.sees(batch.last)[..., None]
+    rivals = batch.last.sees(batch.last).dense(logits.shape[-2], logits.shape[-2])[..., None]
     scores = jnp.where(rivals, logits[..., None, :, :], jnp.finfo(logits.dtype).min)
     mean = jnp.where(rivals, scores, 0).sum(-2) / jnp.maximum(rivals.sum(-2), 1)
     losses = jax.nn.logsumexp(scores, -2) - (1 - smoothing) * logits - smoothing * mean

@@ -1,9 +1,7 @@
 """The train and eval steps, as pure functions. Put `jax.jit` around them."""
 
-import functools
 import operator
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -15,8 +13,8 @@ from jaxtyping import Array, Float, Int
 from jaxbart.config import Config
 from jaxbart.engine.examples import Batch
 from jaxbart.errors import JaxbartError, require_choice
+from jaxbart.functional.activations import activate
 from jaxbart.functional.backend import Backend
-from jaxbart.functional.linear import linear
 from jaxbart.training.lora import Frozen, attach
 from jaxbart.training.losses import Totals, count_labels, totals
 
@@ -39,32 +37,13 @@ class TrainState(NamedTuple):
 class TrainingBackend(Backend):
     """Products in `precision` over float32 weights, adapters, and rematerialised layers."""
 
-    precision: ComputePrecision = field(default="float32", metadata={"static": True})
-    remat: bool = field(default=False, metadata={"static": True})
-
-    def layer(self, block: Any) -> Any:
-        return super().layer(_rematerialised(block) if self.remat else block)
-
-    def linear(self, params: Any, x: Array) -> Array:
-        def times(name: str, x: Array) -> Array:
-            return linear({"weight": params[name].astype(self.precision)}, x)
-
-        y = times("weight", x) + params.get("bias", 0)
-        return y + times("up", times("down", x)) if "up" in params else y
-
-    def attention(
-        self, query: Array, key: Array, value: Array, mask: Array | None, **extras: Any
-    ) -> Array:
-        key, value = key.astype(self.precision), value.astype(self.precision)
-        return super().attention(query, key, value, mask, **extras)
-
-
-@functools.cache
-def _rematerialised(block: Callable[..., Any]) -> Callable[..., Any]:
-    def recomputed(params: Any, x: Array, spec: Any, **others: Any) -> Any:
-        return jax.checkpoint(functools.partial(block, spec=spec))(params, x, **others)
-
-    return recomputed
+    def linear(self, params: Any, x: Array, activation: Any = None) -> Array:
+        if "up" not in params:
+            return super().linear(params, x, activation)
+        down = super().linear({"weight": params["down"]}, x)
+        return activate(
+            super().linear(params, x) + super().linear({"weight": params["up"]}, down), activation
+        )
 
 
 def train_step(
@@ -87,14 +66,20 @@ def train_step(
     require_choice("precision", precision, ("float32", "bfloat16"))
     if len(batch.labels) % accumulate:
         raise JaxbartError(f"accumulate ({accumulate}) must divide the {len(batch.labels)} rows.")
-    labels, backend = count_labels(config, batch.labels), TrainingBackend(precision, remat)
+    labels, backend = count_labels(config, batch.labels), TrainingBackend(compute_dtype=precision)
     key = jax.random.fold_in(state.key, state.step)
 
     @jax.value_and_grad
     def share_of_loss(trained: Any, part: Batch, key: Array) -> Array:
         params = trained if frozen is None else attach(frozen, trained)
         found = totals(
-            params, config, part, label_smoothing=label_smoothing, dropout_key=key, backend=backend
+            params,
+            config,
+            part,
+            label_smoothing=label_smoothing,
+            dropout_key=key,
+            remat=remat,
+            backend=backend,
         )
         return found.loss / jnp.maximum(labels, 1)
 
@@ -125,4 +110,4 @@ def eval_step(
 ) -> Totals:
     """The summed `loss`, without dropout, and how many of the `labels` are `correct`."""
     params = params if frozen is None else attach(frozen, params)
-    return totals(params, config, batch, backend=TrainingBackend(precision))
+    return totals(params, config, batch, backend=TrainingBackend(compute_dtype=precision))

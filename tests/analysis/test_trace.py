@@ -6,8 +6,8 @@ from numpy.testing import assert_allclose
 from jaxbart import Config
 from jaxbart.analysis.costs import estimate_costs
 from jaxbart.decoding import Rows
-from jaxbart.engine.step import new_cache, step
-from jaxbart.functional import heads
+from jaxbart.engine.programs import step
+from jaxbart.functional import heads, init_decoder_cache
 from jaxbart.functional.backend import PLAIN
 from jaxbart.functional.params import parameter_shapes
 from jaxbart.functional.transformer import Tokens, final_states
@@ -86,7 +86,9 @@ def test_costs_are_within_a_twentieth_of_xlas_own(preset, batch, source, target,
         slots, mask = beams * target, shaped(source, dtype=bool)
         encoded = shaped(source, config.d_model, dtype="float32") if config.has_encoder else None
         cache = jax.eval_shape(
-            lambda *x: new_cache(x[0], config, *x[1:], slots), params, encoded, mask
+            lambda p, x: init_decoder_cache(p, config, len(mask), slots, encoder_outputs=x),
+            params,
+            encoded,
         )
         rows = Rows(
             shaped(beams),

@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+import jaxbart
 from jaxbart import functional as F
 from jaxbart.backends import fastest_backend
 from jaxbart.backends.cpu import NativeBackend, XlaCpuBackend
 from jaxbart.backends.gpu import FusedAttentionBackend, has_cudnn_attention
 from jaxbart.functional.backend import PLAIN
 from jaxbart.host import cpu_features
-from jaxbart.tasks import runtime
+from jaxbart.engine import weights
 from tests.support import TINY, all_tokens, python, reference
 
 GENERATION = reference("generation.json")
@@ -27,10 +28,10 @@ def test_every_choice_of_ops_gives_the_tokens_of_transformers(tiny, monkeypatch,
         backend = (
             replace(backend, only_few_rows=True) if isinstance(backend, NativeBackend) else backend
         )
-    monkeypatch.setattr(runtime, "fastest_backend", lambda *_: backend)
+    monkeypatch.setattr(weights, "fastest_backend", lambda *_: backend)
     # The long text makes the room for sources grow and then shrink again.
     long = "Tide " * 30
-    results = tiny.generate([long, *GENERATION["texts"], long], num_beams=3, batch_size=2)
+    results = jaxbart.load(TINY).generate([long, *GENERATION["texts"], long], num_beams=3, batch_size=2)
     assert [all_tokens(result) for result in results[1:-1]] == BEAM_CASE["tokens"]
     assert results[0].tokens == results[-1].tokens
 

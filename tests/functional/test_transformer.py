@@ -1,13 +1,11 @@
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import jaxbart
 from jaxbart import functional as F
-from jaxbart.engine.step import empty_layers
-from jaxbart.functional.transformer import decode, project_memories
+from jaxbart.functional.transformer import Tokens, final_states
 from tests.support import FIXTURES, reference
 
 
@@ -23,11 +21,10 @@ def test_every_layer_agrees_with_transformers(name):
     for count, hidden in enumerate(expected["encoder"]):
         encoded = F.encode(first_layers(params, "encoder", count), config, source, mask)
         assert_allclose(encoded[mask], hidden[mask], atol=1e-4, rtol=0)
-    memories = project_memories(params, config, encoded)
-    layout = {"positions": jnp.arange(11), "mask": F.causal_mask(11)}
+    sides = Tokens.padded(config, encoded, mask), Tokens.padded(config, target)
     for count, hidden in enumerate(expected["decoder"]):
         partial = first_layers(params, "decoder", count)
-        decoded, _ = decode(partial, config, target, memories, mask, **layout)
+        decoded = final_states(partial, config, *sides, is_encoded=True)
         assert_allclose(decoded, hidden, atol=1e-4, rtol=0)
     logits = F.forward(params, config, source, target, source_mask=mask)
     assert_allclose(logits, expected["logits"], atol=1e-4, rtol=0)
@@ -36,21 +33,13 @@ def test_every_layer_agrees_with_transformers(name):
 def test_cached_decoding_equals_the_full_pass(tiny):
     expected, params, config = reference("tiny-bart.npz"), tiny.params, tiny.config
     mask = expected["mask"]
-    memories = project_memories(params, config, F.encode(params, config, expected["source"], mask))
-    caches = empty_layers(params, config, 3, 16)
+    encoded = F.encode(params, config, expected["source"], mask)
+    cache = F.init_decoder_cache(params, config, 3, 11, encoder_outputs=encoded, source_mask=mask)
+    step = jax.jit(F.decoder_step, static_argnums=1)
     for start, stop in [(0, 4), (4, 5), (5, 6), (6, 10), (10, 11)]:
-        hidden, caches = decode(
-            params,
-            config,
-            expected["target"][:, start:stop],
-            memories,
-            mask,
-            positions=jnp.arange(start, stop),
-            mask=F.causal_mask(16)[start:stop],
-            caches=caches,
-            offset=jnp.array([start]),
-        )
-        assert_allclose(hidden, expected["decoder"][-1][:, start:stop], atol=1e-4)
+        logits, cache = step(params, config, cache, expected["target"][:, start:stop], start)
+        assert_allclose(logits, expected["logits"][:, start:stop], atol=1e-4)
+    assert np.isnan(step(params, config, cache, expected["target"][:, :1], 11)[0]).all()
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,53 @@
+"""What goes into the engine, and what comes back."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass
+
+from jaxbart.decoding import Options, Sequences
+
+
+@dataclass(frozen=True)
+class Request:
+    """One input to decode. Its ids and options must already have been checked against the model.
+
+    Attributes:
+        ids: the source or, for a model without an encoder, the prompt.
+        seed, number: together, these decide its random draws.
+        batch_size: the most inputs to decode beside it on one device, itself included.
+        drafts: whether to check tokens copied from the source; with None, where that helps.
+        stream: keep its ticket's `tokens` up to date.
+        room: its batch has room for at least this many new tokens. Requests that name the same
+            room share a batch, however short their own limits.
+        fixed_shape: its batch has `batch_size` slots and room for any source or prompt, however
+            few requests wait. A server sets this, so that it can compile ahead.
+    """
+
+    ids: Sequence[int]
+    options: Options
+    seed: int = 0
+    number: int = 0
+    batch_size: int = 8
+    drafts: bool | None = None
+    stream: bool = False
+    room: int = 0
+    fixed_shape: bool = False
+
+
+class Ticket(Future[Sequences]):
+    """A request's sequences, once they are ready. It can be cancelled until then."""
+
+    def __init__(self, request: Request) -> None:
+        super().__init__()
+        self.request = request
+        # What the first beam has generated so far, if the request is streamed.
+        self.tokens: list[int] = []
+        self.log_probs: list[float] = []
+
+    def settle(self, outcome: Sequences | Exception) -> None:
+        with suppress(InvalidStateError):  # Another thread has just cancelled it.
+            if isinstance(outcome, Exception):
+                self.set_exception(outcome)
+            else:
+                self.set_result(outcome)

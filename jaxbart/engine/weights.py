@@ -1,0 +1,126 @@
+"""The one owner of a model's weights, which knows their precision and where their copies are."""
+
+import collections
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from jaxbart.backends import fastest_backend
+from jaxbart.backends.profile import Profile, profile_for
+from jaxbart.config import Config, Precision
+from jaxbart.functional.backend import Backend
+from jaxbart.functional.linear import widen
+from jaxbart.functional.network import Weights
+
+if TYPE_CHECKING:
+    from jaxbart.nn.models import Transformer
+
+
+@dataclass(frozen=True, eq=False)
+class Replica:
+    """A model on one device."""
+
+    params: Any
+    config: Config
+    backend: Backend
+    device: jax.Device
+
+    @property
+    def profile(self) -> Profile:
+        return profile_for(self.device.platform)
+
+
+def stored_type(weights: Weights) -> str:
+    """The type that most of the weights are stored in."""
+    counts = collections.Counter[str]()
+    for leaf in jax.tree.leaves(weights):
+        counts[leaf.dtype.name] += leaf.size
+    return counts.most_common(1)[0][0]
+
+
+def precision_of(weights: Weights) -> Precision:
+    stored = stored_type(weights)
+    return "int8" if stored == "int8" else "bfloat16" if stored == "bfloat16" else "float32"
+
+
+class WeightStore:
+    """Weights as they were loaded, perhaps in 16 bits, and the Flax module over them.
+
+    Once someone has the module, it is looked at before each use. An array that is still the one
+    that it was given keeps its compact form and its copies on the devices.
+    """
+
+    def __init__(self, weights: Any, config: Config) -> None:
+        self._config, self._lock = config, threading.RLock()
+        self._current = weights
+        self._module = None if isinstance(weights, Mapping) else weights
+        self._last_seen: tuple[list[Any], Any] = ([], None)
+        # These two are by an array's id, and hold that array so that no other takes its id.
+        self._compact: dict[int, tuple[Any, Any]] = {}
+        self._copies: dict[jax.Device, dict[int, tuple[Any, Any]]] = {}
+        self._replicas: dict[jax.Device, Replica] = {}
+
+    @property
+    def module(self) -> "Transformer":
+        from jaxbart.nn.models import shape_for  # Late, since Flax is slow to import.
+
+        # The first use may be inside a caller's jit, whose tracers must not be kept.
+        with self._lock, jax.core.eval_context():
+            if self._module is None:
+                wide = self.widened()
+                pairs = zip(jax.tree.leaves(wide), jax.tree.leaves(self._current), strict=True)
+                self._compact = {id(pair[0]): pair for pair in pairs}
+                self._module = shape_for(self._config).from_params(self._config, wide)
+                self._last_seen = jax.tree.flatten(self._module)
+            return self._module
+
+    def current(self) -> Any:
+        """A dictionary, or a copy of the module if any of its layers was replaced."""
+        with self._lock, jax.core.eval_context():
+            if self._module is not None and self._has_changed():
+                from jaxbart.nn.changes import frozen_copy, has_stock_layers
+
+                self._last_seen = jax.tree.flatten(self._module)
+                copy = frozen_copy(self._module, lambda x: self._compact.get(id(x), (x, x))[1])
+                self._current = copy.params if has_stock_layers(self._module) else copy
+                self._compact = _still_in(self._compact, self._last_seen[0])
+                self._replicas = {}
+            return self._current
+
+    def widened(self) -> Any:
+        """`current`, with no weight stored as float16."""
+        return jax.tree.map(widen, self.current())
+
+    def replicas(self, count: int | None = None) -> list[Replica]:
+        """One for each of the first `count` local devices. They last until the weights change."""
+        with self._lock:
+            weights, devices = self.current(), jax.local_devices()[:count]
+            for device in set(devices) - self._replicas.keys():
+                backend = fastest_backend(device.platform, self._config, precision_of(weights))
+                placed = self._place(weights, device)
+                self._replicas[device] = Replica(placed, self._config, backend, device)
+            return [self._replicas[device] for device in devices]
+
+    def _has_changed(self) -> bool:
+        (leaves, structure), (before, old) = jax.tree.flatten(self._module), self._last_seen
+        if old is None or structure != old:
+            return True
+        # A NumPy array may have been changed in place.
+        return not all(
+            a is b and isinstance(a, jax.Array) for a, b in zip(leaves, before, strict=True)
+        )
+
+    def _place(self, weights: Any, device: jax.Device) -> Any:
+        leaves = jax.tree.leaves(weights)
+        copies = _still_in(self._copies.get(device, {}), leaves)
+        new = [x for x in leaves if id(x) not in copies or not isinstance(x, jax.Array)]
+        copies |= {id(x): (x, y) for x, y in zip(new, jax.device_put(new, device), strict=True)}
+        self._copies[device] = copies
+        return jax.tree.map(lambda x: copies[id(x)][1], weights)
+
+
+def _still_in[T](by_id: dict[int, T], arrays: list[Any]) -> dict[int, T]:
+    return {id(x): by_id[id(x)] for x in arrays if id(x) in by_id}

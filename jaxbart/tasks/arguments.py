@@ -1,0 +1,90 @@
+"""The keyword arguments of `Model`'s methods, for editors and type checkers.
+
+docs/api.md and docs/decoding.md say what each means.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypedDict
+
+from jaxbart.tasks.sources import Long
+
+
+class DecodingArguments(TypedDict, total=False):
+    """None unsets what the checkpoint sets."""
+
+    task: str | None
+    decoder_start_token_id: int | None
+    eos_token_id: int | Sequence[int] | None
+    pad_token_id: int | None
+    forced_bos_token_id: int | None
+    forced_eos_token_id: int | Sequence[int] | None
+    decoder_prefix: str | Sequence[int] | None
+
+    min_length: int | None
+    max_length: int | None
+    min_new_tokens: int | None
+    max_new_tokens: int | None
+
+    num_beams: int | None
+    num_return_sequences: int | None
+    length_penalty: float | None
+    length_alpha: float | None
+    early_stopping: bool | Literal["never"] | None
+
+    do_sample: bool | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+
+    repetition_penalty: float | None
+    no_repeat_ngram_size: int | None
+    encoder_no_repeat_ngram_size: int | None
+    bad_words_ids: Sequence[Sequence[int]] | None
+    suppress_tokens: Sequence[int] | None
+    logits_processor: Sequence[Callable[..., Any]] | None
+    renormalize_logits: bool | None
+
+
+class TaskArguments(TypedDict, total=False):
+    batch_size: int
+    special_tokens: bool
+
+
+class GenerateArguments(TaskArguments, DecodingArguments, total=False):
+    long: Long
+    seed: int | None
+    drafts: bool | None
+
+
+class SummarizeArguments(GenerateArguments, total=False):
+    merge: Literal["join", "summary"]
+
+
+class FillMaskArguments(TaskArguments, total=False):
+    top_k: int
+
+
+class ClassifyArguments(TaskArguments, total=False):
+    labels: Sequence[str] | None
+    template: str
+    multi_label: bool
+    long: Long
+
+
+class AnswerArguments(TaskArguments, total=False):
+    window: int | None
+    stride: int | None
+    max_answer_length: int
+
+
+class EmbedArguments(TaskArguments, total=False):
+    pooling: Literal["mean", "first", "last", "max"] | None
+    normalize: bool | None
+    prompt: str | None
+    long: Long
+
+
+class ScoreArguments(TaskArguments, total=False):
+    task: str | None
+    long: Long
