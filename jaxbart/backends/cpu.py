@@ -118,14 +118,22 @@ class NativeBackend(XlaCpuBackend):
     ) -> Array:
         if dropout_key is not None or not self._attends(query, key, value):
             return super().attention(
-                query, key, value, mask, bias=bias, dropout_rate=dropout_rate, dropout_key=dropout_key
+                query,
+                key,
+                value,
+                mask,
+                bias=bias,
+                dropout_rate=dropout_rate,
+                dropout_key=dropout_key,
             )
         batch, heads, queries, _ = query.shape
         keys = jax.tree.leaves(key)[0].shape[-2]
         visible = mask.dense(queries, keys) & self._live((batch, queries))[..., None]
         if bias is not None:
             bias = dense_bias(bias, queries)
-            bias = jnp.broadcast_to(bias, jnp.broadcast_shapes(bias.shape, (1, heads, queries, keys)))
+            bias = jnp.broadcast_to(
+                bias, jnp.broadcast_shapes(bias.shape, (1, heads, queries, keys))
+            )
         visible = jnp.broadcast_to(visible, (batch, queries, keys))
         return self.kernels.attention(query, key, value, visible, bias)
 
@@ -143,7 +151,11 @@ class NativeBackend(XlaCpuBackend):
         return jnp.asarray(self.live, bool) if applies else jnp.ones(rows, bool)
 
     def _fills_vectors(self, width: int) -> bool:
-        return self.compute_dtype is None and width > 0 and width % self.kernels.instructions.lanes == 0
+        return (
+            self.compute_dtype is None
+            and width > 0
+            and width % self.kernels.instructions.lanes == 0
+        )
 
     def _multiplies(self, weight: Weight, inputs: int) -> bool:
         if isinstance(weight, RotatedMatrix):

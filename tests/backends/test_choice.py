@@ -11,9 +11,9 @@ from jaxbart import functional as F
 from jaxbart.backends import fastest_backend
 from jaxbart.backends.cpu import NativeBackend, XlaCpuBackend
 from jaxbart.backends.gpu import FusedAttentionBackend, has_cudnn_attention
+from jaxbart.engine import weights
 from jaxbart.functional.backend import PLAIN
 from jaxbart.host import cpu_features
-from jaxbart.engine import weights
 from tests.support import TINY, all_tokens, python, reference
 
 GENERATION = reference("generation.json")
@@ -31,7 +31,9 @@ def test_every_choice_of_ops_gives_the_tokens_of_transformers(tiny, monkeypatch,
     monkeypatch.setattr(weights, "fastest_backend", lambda *_: backend)
     # The long text makes the room for sources grow and then shrink again.
     long = "Tide " * 30
-    results = jaxbart.load(TINY).generate([long, *GENERATION["texts"], long], num_beams=3, batch_size=2)
+    results = jaxbart.load(TINY).generate(
+        [long, *GENERATION["texts"], long], num_beams=3, batch_size=2
+    )
     assert [all_tokens(result) for result in results[1:-1]] == BEAM_CASE["tokens"]
     assert results[0].tokens == results[-1].tokens
 

@@ -115,6 +115,7 @@ def test_few_programs_serve_many_lengths_and_settings(tiny, compilations):
             repetition_penalty=random.uniform(1.1, 2),
             min_length=random.integers(0, 5),
             max_length=random.integers(5, 32),
+            no_repeat_ngram_size=9,  # So that no other test has compiled its program.
         )
     assert 1 <= compilations.count("jit(advance)") <= 2
     assert len(compilations) <= 18
