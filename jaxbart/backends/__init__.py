@@ -3,10 +3,13 @@
 import os
 from dataclasses import replace
 
+from jaxbart.backends.blockwise import BlockwiseBackend
 from jaxbart.backends.cpu import NativeBackend, cpu_backend
 from jaxbart.backends.gpu import FusedAttentionBackend, has_cudnn_attention
 from jaxbart.config import Config, Precision
 from jaxbart.functional.backend import PLAIN, Backend
+
+_CPU_BLOCK = 256
 
 
 def _allowed() -> bool:
@@ -22,6 +25,13 @@ def fastest_backend(platform: str, config: Config, precision: Precision) -> Back
     # Beside narrow weights, keys and values would be much of what a step reads.
     cache_dtype = None if precision == "float32" else "bfloat16"
     return replace(_for_device(platform, config, precision), cache_dtype=cache_dtype)
+
+
+def training_backend(platform: str, config: Config, precision: Precision) -> Backend:
+    """One that has gradients, and computes in `precision` whatever the weights are stored in."""
+    if platform == "cpu":
+        return BlockwiseBackend(compute_dtype=precision, block=_CPU_BLOCK)
+    return BlockwiseBackend(compute_dtype=precision)
 
 
 def _for_device(platform: str, config: Config, precision: Precision) -> Backend:

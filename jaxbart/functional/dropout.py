@@ -12,15 +12,34 @@ def dropout(x: Float[Array, "*shape"], rate: float, key: Array | None) -> Float[
     """Zero each element with probability `rate`, and scale the rest to keep the mean."""
     if key is None or rate == 0:
         return x
-    return jnp.where(_random_bits(key, x.shape) >= jnp.uint32(rate * 2**32), x / (1 - rate), 0)
+    return _drop(x, rate, key, _count(x.shape))
 
 
-def _random_bits(key: Array, shape: tuple[int, ...]) -> UInt32[Array, "*shape"]:
-    """A hash of the key and each element's index. JAX's generators would dominate a CPU's step."""
+def dropout_rows(
+    x: Float[Array, "*batch some width"],
+    rate: float,
+    key: Array | None,
+    start: Array | int,
+    rows: int,
+) -> Float[Array, "*batch some width"]:
+    """What `dropout` does to these rows, if they are those from `start` on of `rows` in all."""
+    if key is None or rate == 0:
+        return x
+    *batch, some, width = x.shape
+    first_row = _count((*batch, 1, 1)) * rows + jnp.uint32(start)
+    return _drop(x, rate, key, first_row * width + _count((some, width)))
+
+
+def _count(shape: tuple[int, ...]) -> UInt32[Array, "*shape"]:
+    return jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
+
+
+def _drop(x: Array, rate: float, key: Array, index: UInt32[Array, "*shape"]) -> Array:
+    """By a hash of the key and each element's index. JAX's generators would dominate a CPU step."""
     words = jax.random.key_data(key)
     start = _scramble(words[0], _scramble(words[-1], words[0]))
-    index = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
-    return _scramble(index + start, _scramble(start, words[-1]))
+    bits = _scramble(index + start, _scramble(start, words[-1]))
+    return jnp.where(bits >= jnp.uint32(rate * 2**32), x / (1 - rate), 0)
 
 
 def _scramble(x: Array, salt: Array) -> Array:
