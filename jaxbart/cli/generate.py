@@ -114,8 +114,8 @@ class _LengthWarning:
     def __enter__(self) -> "_LengthWarning":
         return self
 
-    def check(self, result: "Result | None") -> None:
-        self._cut += result is not None and result.finish_reason == "length"
+    def check(self, result: "Result") -> None:
+        self._cut += result.finish_reason == "length"
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         if self._is_due and self._cut and error in (None, JaxbartError):

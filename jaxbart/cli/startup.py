@@ -43,8 +43,9 @@ def load_runtime(flags: dict[str, Any]) -> "Runtime":
     from jaxbart.tasks.runtime import Runtime
 
     keep_compiled_programs()
-    inside = {"subfolder": flags["subfolder"]} if "subfolder" in flags else {}
-    runtime: Any = Runtime.load(flags["model"], flags["precision"], flags.get("revision"), **inside)
+    runtime = Runtime.load(
+        flags["model"], flags["precision"], flags.get("revision"), flags.get("subfolder")
+    )
     return runtime.with_special_tokens() if flags.get("special_tokens") else runtime
 
 

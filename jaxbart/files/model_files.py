@@ -10,7 +10,7 @@ from pathlib import Path
 _PATTERNS = (
     *("*model*.safetensors", "*model*.bin", "flax_model.msgpack", "*config.json", "modules.json"),
     *("tokenizer.json", "vocab.json", "vocab.txt", "merges.txt", "*.model", "*.spm"),
-    *("added_tokens.json", "special_tokens_map.json"),
+    *("added_tokens.json", "special_tokens_map.json", "config_sentence_transformers.json"),
 )
 _MODULE_FOLDERS = "[0-9]*_*/"  # As sentence-transformers saves them: 1_Pooling, 2_Dense.
 _SLOW_BYTES = 10**9

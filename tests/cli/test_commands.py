@@ -8,6 +8,7 @@ import warnings
 
 import pytest
 
+from jaxbart import JaxbartError
 from jaxbart.cli.app import app
 from jaxbart.decoding.defaults import SUPPORTED
 from jaxbart.tokenize.tokenizer import Tokenizer
@@ -54,7 +55,22 @@ def test_every_option_that_text_can_express_is_a_flag():
 def test_streaming_prints_what_batching_does(invoke, rows):
     output = invoke("generate", rows, "--batch-size=4")
     assert output.count("\n") == 6
-    assert invoke("generate", rows, "--stream") == output
+    with pytest.warns(UserWarning, match="An output was cut"):
+        assert invoke("generate", rows, "--stream") == output
+
+
+def test_streamed_rows_are_sampled_apart(invoke):
+    flags = ["--lines", "--do-sample", "--seed=1"]
+    output = invoke("generate", "-", *flags, "--stream", input="Tide\n" * 3)
+    assert len(set(output.splitlines())) == 3
+
+
+def test_special_tokens_and_a_subfolder_reach_the_model(invoke, tiny):
+    [result] = tiny.generate("Tide</s>Mill", special_tokens=True)
+    arguments = ["generate", "-", "--format=jsonl", "--special-tokens"]
+    assert json.loads(invoke(*arguments, input="Tide</s>Mill"))["text"] == result.text
+    with pytest.raises(JaxbartError, match="absent"):
+        invoke("generate", "-", "--subfolder=absent", input="Tide")
 
 
 def test_standard_input_and_log_probs(invoke, tiny):
