@@ -1,0 +1,39 @@
+"""The command that translates documents."""
+
+import re
+from typing import Annotated, Any
+
+from jaxbart.cli import flags as groups
+from jaxbart.cli.flags import JOB_FLAGS, Files, TextField, model_flag, task_flag, with_flags
+from jaxbart.cli.generate import run_generation
+from jaxbart.cli.job import Job
+from jaxbart.errors import JaxbartError
+from jaxbart.files.rows import field_or_default
+
+_OPUS_MT = "Helsinki-NLP/opus-mt-{}-{}"
+
+
+@with_flags(*JOB_FLAGS, groups.decoding)
+def translate(
+    files: Files,
+    source: Annotated[str | None, task_flag("The texts' language, as en.", "--from")] = None,
+    target: Annotated[str | None, task_flag("The language to write, as de.", "--to")] = None,
+    model: Annotated[str | None, model_flag("By default, the pair's OPUS-MT model.")] = None,
+    field: TextField = None,
+    **flags: Any,
+) -> None:
+    """Translate texts of any length sentence by sentence, and keep their lines and paragraphs."""
+    if model is None:
+        flags["model"] = _default_model(source, target)  # This choice is what sets the languages.
+    else:
+        flags |= {"model": model, "source_language": source, "target_language": target}
+    with Job("translate", files, [field_or_default(field, "text")], flags) as job:
+        from jaxbart.tasks.translate import Translator
+
+        run_generation(job, Translator, keep_lines=True)
+
+
+def _default_model(source: str | None, target: str | None) -> str:
+    if not all(re.fullmatch(r"[A-Za-z_]{2,20}", code or "") for code in (source, target)):
+        raise JaxbartError("Give both languages by code, as --from en --to de, or give a --model.")
+    return _OPUS_MT.format(source, target)

@@ -1,0 +1,38 @@
+"""A document is decoded in rounds: its parts together, then whatever their results call for."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from jaxbart.engine.requests import Request
+from jaxbart.tasks.generation import Generation
+from jaxbart.tasks.results import Result
+
+
+class Round(NamedTuple):
+    """Work for the engine. Whoever runs it, here or in the server, gives the results to `then`."""
+
+    requests: list[Request]
+    then: Callable[[list[Result]], "Round | Result"]
+
+
+def run_rounds(generation: Generation, first_rounds: Iterable[Round]) -> Iterator[Result]:
+    """Each document's result, in order. The first rounds of all documents share batches."""
+    ahead, behind = itertools.tee(first_rounds)
+    results = generation.decode(request for first in ahead for request in first.requests)
+    for first in behind:
+        outcome = first.then(list(itertools.islice(results, len(first.requests))))
+        while isinstance(outcome, Round):
+            outcome = outcome.then(list(generation.decode(outcome.requests)))
+        yield outcome
+
+
+def with_limit(request: Request, new_tokens: int) -> Request:
+    """The request with another maximum length, which its minimum gives way to."""
+    options = request.options
+    least = min(options.shortest, len(options.prompt) + new_tokens)
+    options = replace(
+        options, max_length=None, max_new_tokens=new_tokens, min_length=least, min_new_tokens=None
+    )
+    return replace(request, options=options)

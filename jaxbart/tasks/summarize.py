@@ -1,0 +1,131 @@
+"""Summarise a document of any length: each part of it, and then the parts' summaries."""
+
+import itertools
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal, NamedTuple, get_args
+
+from jaxbart.engine.requests import Request
+from jaxbart.errors import JaxbartError, require_choice
+from jaxbart.tasks.generation import Generation, Parts
+from jaxbart.tasks.results import Result, join_results
+from jaxbart.tasks.rounds import Round, run_rounds, with_limit
+from jaxbart.tasks.runtime import SUMMARIES, Runtime
+from jaxbart.tasks.sources import Long, Source
+
+Merge = Literal["join", "summary"]
+
+# On the way to one summary, a part's own may fill this share of the window, so each round shrinks.
+_PART_SHARE = 1 / 4
+
+
+class Document(NamedTuple):
+    name: str
+    parts: Parts
+
+
+class Summarizer:
+    """Generates with the checkpoint's settings for summaries.
+
+    Args:
+        merge: what becomes of a document that is read in parts. "join" puts their summaries one
+            after another, each within the maximum length. "summary" summarises those again, until
+            one is left that is within that length.
+        long: what to do with a document over the model's window.
+        first_number: the first document's place in its job, which decides its random draws.
+        settings: those of `Generation`.
+    """
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        *,
+        merge: Merge = "join",
+        long: Long = "chunk",
+        first_number: int = 0,
+        **settings: Any,
+    ) -> None:
+        require_choice("merge", merge, get_args(Merge))
+        if merge == "summary" and long != "chunk":
+            raise JaxbartError(
+                f'merge="summary" is for a text that is read in parts; leave out long="{long}".'
+            )
+        self.generation = Generation(runtime, task=SUMMARIES, long=long, **settings)
+        self._runtime, self._merge, self._numbers = runtime, merge, itertools.count(first_number)
+        self._is_length_asked = any(settings.get(x) for x in ("max_length", "max_new_tokens"))
+        options = self.generation.options
+        self._most = options.longest - len(options.prompt)
+        self._least = options.shortest - len(options.prompt)
+
+    def prepare(self, input: Source, name: str) -> Document:
+        parts = self.generation.prepare(input, name)
+        if (length := sum(map(len, parts))) < self._least:
+            warnings.warn(
+                f"{name} has {length:,} tokens and its summary must have at least {self._least:,}, "
+                "so the model will pad or invent; lower --min-length (in Python, min_length).",
+                stacklevel=2,
+            )
+        return Document(name, parts)
+
+    def run(self, items: Iterable[Document]) -> Iterator[Result]:
+        return run_rounds(self.generation, map(self.first_round, items, self._numbers))
+
+    def first_round(self, document: Document, number: int) -> Round:
+        if len(document.parts) == 1:
+            return Round(self._requests(document.parts, number), lambda results: results[0])
+        if self._merge == "join":
+            then = partial(self._join, document.name, number, ())
+            return Round(self._requests(document.parts, number), then)
+        # A short limit is for the last round: parts that were cut off would make poor material.
+        own = self._runtime.settings.options | self._runtime.task_settings(SUMMARIES)
+        usual = own.get("max_new_tokens") or own.get("max_length") or 0
+        limit = min(max(self._most, usual), int(self._runtime.window * _PART_SHARE))
+        return self._shorten(document.parts, number, limit, ())
+
+    def _join(
+        self, name: str, number: int, first: tuple[Result, ...], results: list[Result]
+    ) -> Round | Result:
+        """Join the summaries. If together they overflow the window, summarise them in turn."""
+        joined = replace(join_results(results), parts=first or tuple(results))
+        parts = self._parts_of(joined)
+        # Unless each round halves the text, time would not be linear, or even finite.
+        if 1 < len(parts) <= len(results) / 2:
+            then = partial(self._join, name, number, joined.parts)
+            return Round(self._requests(parts, number), then)
+        if self._is_length_asked and len(joined.tokens) > self._most:
+            warnings.warn(
+                f"{name}: the maximum length holds for each of {len(results):,} parts, and joined "
+                f"they have {len(joined.tokens):,} tokens; for one summary within it, use "
+                '--merge summary (in Python, merge="summary").',
+                stacklevel=2,
+            )
+        return joined
+
+    def _shorten(self, parts: Parts, number: int, limit: int, first: tuple[Result, ...]) -> Round:
+        """Summarise each part in `limit` tokens, and go on until their summaries are one part."""
+        if limit < 1:
+            raise JaxbartError('The model\'s window is too small to merge; use merge="join".')
+
+        def then(results: list[Result]) -> Round | Result:
+            joined = replace(join_results(results), parts=first or tuple(results))
+            fewer = self._parts_of(joined)
+            if len(fewer) > 1:
+                has_halved = len(fewer) <= len(parts) / 2
+                next_limit = limit if has_halved else limit // 2
+                return self._shorten(fewer, number, next_limit, joined.parts)
+            # If the model had nothing to say of any part, the first part stands for them all.
+            last = self._requests(fewer or parts[:1], number)
+            return Round(last, lambda results: replace(results[0], parts=joined.parts))
+
+        # The words that the summary is to begin with are for the last round too.
+        options = replace(self.generation.options, decoder_prefix=())
+        requests = (replace(x, options=options) for x in self._requests(parts, number))
+        return Round([with_limit(request, limit) for request in requests], then)
+
+    def _parts_of(self, joined: Result) -> Parts:
+        return self.generation.prepare(joined.text, "The parts' summaries") if joined.text else []
+
+    def _requests(self, parts: Parts, number: int) -> list[Request]:
+        return [self.generation.request(ids, number) for ids in parts]
