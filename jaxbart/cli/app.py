@@ -9,12 +9,13 @@ from typing import Annotated
 import typer
 
 from jaxbart import __version__
-from jaxbart.cli import evaluate, generate, info, notices, tasks, trace, train
+from jaxbart.cli import evaluate, generate, info, notices, tasks, trace, train, translate
 from jaxbart.errors import JaxbartError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (
     generate.summarize,
+    translate.translate,
     generate.generate,
     tasks.fill_mask,
     tasks.classify,
