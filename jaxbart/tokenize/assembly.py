@@ -113,7 +113,9 @@ def _added_tokens(
     described = stored.description.get("added_tokens", [])
     named = named_tokens(settings)
     with_role = {token.content for token in named.values()}
-    specials = with_role | {token.content for token in extra_tokens(stored.settings)}
+    # Only these two classes let `special_tokens_map.json` mark a token of `added_tokens.json`.
+    marked = extra_tokens(settings if class_ in (MARIAN, M2M100) else stored.settings)
+    specials = with_role | {token.content for token in marked}
     listed = listed_tokens(settings, stored.added_ids, specials, described)
     if class_ is GENERIC:
         by_id = {x["id"]: AddedToken.of(x, id=x["id"]) for x in described}

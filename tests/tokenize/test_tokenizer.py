@@ -1,4 +1,5 @@
 import json
+import warnings
 
 import pytest
 from hypothesis import given
@@ -6,19 +7,75 @@ from hypothesis import strategies as st
 
 from jaxbart import JaxbartError
 from jaxbart.engine.buckets import source_bucket
-from jaxbart.tokenize.tokenizer_files import read_tokenizer
-from tests.support import TINY, reference
+from jaxbart.tokenize.tokenizer_files import read_tokenizer, tokenizer_from
+from tests.support import FAMILIES, TINY, reference
 
 TOKENIZER = read_tokenizer(TINY)
 GENERATION = reference("generation.json")
 
 
+@pytest.mark.filterwarnings("ignore:A text contains")
 @given(st.lists(st.text() | st.sampled_from(["</s>", "<s>", "<pad>", "<mask>"])).map("".join))
 def test_text_survives_and_special_tokens_in_it_stay_text(text):
     first, *inside, last = TOKENIZER.encode(text)
     assert (first, last) == (0, 2)
     assert not {0, 1, 2, 3} & set(inside)
     assert TOKENIZER.decode([first, *inside, last]) == text
+
+
+@pytest.mark.parametrize(
+    ("name", "token"),
+    [
+        ("bart", "</s>"),
+        ("t5", "</s>"),
+        ("marian", "</s>"),
+        ("bert", "[SEP]"),
+        ("gpt2", "<|endoftext|>"),
+    ],
+)
+def test_a_control_token_is_text_with_one_warning_or_a_token_on_request(name, token):
+    plain, text = read_tokenizer(FAMILIES / name), f"the{token} mill"
+    special = plain.with_special_tokens()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        ids = special.encode(text)
+        assert not caught
+        as_text, _ = plain.text_ids(text), plain.target.text_ids(token)
+    [warning] = caught
+    assert "special_tokens=True (--special-tokens)" in str(warning.message)
+    assert token not in map(plain.name, as_text)
+    assert token in map(plain.name, special.text_ids(text))
+    assert special.decode(ids).replace(" ", "") == f"the{token}mill"
+    assert plain.decode(ids) == "the mill"
+
+
+def test_sentinels_are_always_read_and_are_kept_on_request():
+    plain = read_tokenizer(FAMILIES / "t5")
+    first, second = plain.sentinel_ids[:2]
+    ids = plain.encode("<extra_id_0> the<extra_id_1>")
+    assert (ids[0], ids[-2]) == (first, second)
+    assert plain.with_special_tokens().decode([0, *ids, 0]) == "<extra_id_0> the<extra_id_1>"
+    assert plain.decode(ids) == "the"
+
+
+CLEANING = tokenizer_from(
+    {
+        "vocab.txt": "\n".join(["[UNK]", "a", "n", "do", "'", "t", "s", "##t", ".", "ve"]).encode(),
+        "tokenizer_config.json": b'{"clean_up_tokenization_spaces": true}',
+    },
+    {},
+)
+
+
+@given(st.lists(st.integers(1, 9), max_size=12), st.text(max_size=5))
+def test_the_text_so_far_is_never_taken_back(cleaned, text):
+    for tokenizer, ids in ((CLEANING, cleaned), (TOKENIZER, TOKENIZER.text_ids(text))):
+        for count in range(len(ids) + 1):
+            assert tokenizer.decode(ids).startswith(tokenizer.decode(ids[:count], partial=True))
+
+
+def test_decoding_refuses_a_label_that_is_no_token():
+    with pytest.raises(JaxbartError, match="-100 is not a token id"):
+        TOKENIZER.decode([5, -100])
 
 
 def test_vocab_and_merges_files_give_the_same_ids(tmp_path):
