@@ -1,12 +1,12 @@
 """How weights and rows are divided among devices, from the logical axes of `parameter_spec`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, get_args
 
 import jax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxbart.config import Config
 from jaxbart.errors import JaxbartError, require_choice
@@ -65,12 +65,6 @@ class Layout:
             return self.replicated
         return NamedSharding(self.mesh, PartitionSpec(*[None] * candidates[0], mesh_axis))
 
-    def by_heads(self, shape: Sequence[int]) -> NamedSharding:
-        """For a cache's `[batch, heads, key, width]` arrays. Any other is replicated."""
-        if len(shape) != 4 or shape[1] % self.mesh.shape[TENSOR]:
-            return self.replicated
-        return NamedSharding(self.mesh, PartitionSpec(None, TENSOR))
-
     @cached_property
     def _spec(self) -> Spec:
         return parameter_spec(self.config)
@@ -95,6 +89,35 @@ def lay_out(
     shape = (1, len(devices)) if strategy == "tensor" else (len(devices), 1)
     mesh = jax.make_mesh(shape, (DATA, TENSOR), (AxisType.Auto,) * 2, devices=devices)
     return Layout(config, strategy, mesh)
+
+
+def divide_by_heads[Tree](cache: Tree, weights: Any) -> Tree:
+    """Inside `jit`, put a cache's `[batch, heads, key, width]` arrays beside their heads."""
+    mesh = jax.typeof(jax.tree.leaves(weights)[0]).sharding.mesh
+
+    def divide(x: jax.Array) -> jax.Array:
+        spec = _attention_spec(mesh, x.shape) if x.ndim == 4 else PartitionSpec()
+        return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
+
+    return jax.tree.map(divide, cache) if TENSOR in mesh.shape else cache
+
+
+def on_each_device(
+    kernel: Callable[..., jax.Array], by_head: Sequence[jax.Array], by_row: Sequence[Any]
+) -> jax.Array:
+    """`kernel(*by_head, *by_row)` on each device's rows and heads. XLA cannot divide a kernel."""
+    mesh = jax.typeof(by_head[0]).sharding.mesh
+    if mesh.size <= 1 or mesh.manual_axes:
+        return kernel(*by_head, *by_row)
+    spec = _attention_spec(mesh, by_head[0].shape)
+    specs = (*[spec] * len(by_head), *[PartitionSpec(spec[0])] * len(by_row))
+    divided = jax.shard_map(kernel, mesh=mesh, in_specs=specs, out_specs=spec, check_vma=False)
+    return divided(*by_head, *by_row)
+
+
+def _attention_spec(mesh: AbstractMesh, shape: Sequence[int]) -> PartitionSpec:
+    sizes = zip((DATA, TENSOR), shape, strict=False)
+    return PartitionSpec(*(x if x in mesh.shape and n % mesh.shape[x] == 0 else None for x, n in sizes))
 
 
 def _check_heads(config: Config, devices: int) -> None:

@@ -5,6 +5,7 @@ Those here are pytrees, so their numbers are traced and changing one compiles no
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, dataclass_transform
 
 import jax
@@ -123,18 +124,30 @@ def _only_if(applies: Any, change: Callable[[Scores], Scores], scores: Scores) -
 def _keep_best(scores: Scores, weights: Array, wanted: float) -> Scores:
     """Keep the fewest best scores whose `weights` reach `wanted`, and any that tie with them.
 
-    The cut-off is found bit by bit, which is far cheaper than sorting a vocabulary.
+    The cut-off is found a few bits at a time, which is far cheaper than sorting a vocabulary.
     """
     bits = lax.bitcast_convert_type(scores, jnp.uint32)
     sign = jnp.uint32(1 << 31)
     ranks = jnp.where(bits >= sign, ~bits, bits | sign)  # Ordered as the scores are.
-
-    def try_bit(cutoff: Array, bit: Array) -> tuple[Array, None]:
-        enough = jnp.where(ranks >= cutoff | bit, weights, 0).sum() >= wanted
-        return jnp.where(enough, cutoff | bit, cutoff), None
-
-    cutoff, _ = lax.scan(try_bit, jnp.uint32(0), sign >> jnp.arange(32, dtype=jnp.uint32))
+    # A CPU pays for each comparison, and an accelerator for each pass over the scores.
+    find = partial(_find_cutoff, ranks, weights, wanted)
+    cutoff = lax.platform_dependent(cpu=partial(find, 1), default=partial(find, 4))
     return jnp.where(ranks >= cutoff, scores, -jnp.inf)
+
+
+def _find_cutoff(ranks: Array, weights: Array, wanted: float, bits_per_pass: int) -> Array:
+    """The highest rank at and above which `weights` reach `wanted`."""
+    digits = range(1, 2**bits_per_pass)
+    zeros = [np.zeros((), weights.dtype)] * len(digits)
+
+    def next_digit(cutoff: Array, shift: Array) -> tuple[Array, None]:
+        kept = [jnp.where(ranks >= cutoff | digit << shift, weights, 0) for digit in digits]
+        add = partial(jax.tree.map, jnp.add)
+        totals = lax.reduce(kept, zeros, add, [0]) if len(kept) > 1 else [kept[0].sum()]
+        return cutoff | (jnp.stack(totals) >= wanted).sum(dtype=jnp.uint32) << shift, None
+
+    shifts = jnp.arange(0, 32, bits_per_pass, dtype=jnp.uint32)
+    return lax.scan(next_digit, jnp.uint32(0), shifts, reverse=True)[0]
 
 
 @pytree

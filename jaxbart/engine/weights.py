@@ -4,33 +4,42 @@ import collections
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import jax
 
-from jaxbart.backends import fastest_backend
+from jaxbart.backends import divisible_backend, fastest_backend
 from jaxbart.backends.profile import Profile, profile_for
 from jaxbart.config import Config, Precision
+from jaxbart.errors import require_choice
 from jaxbart.functional.backend import Backend
 from jaxbart.functional.linear import widen
 from jaxbart.functional.network import Weights
+from jaxbart.sharding import lay_out
 
 if TYPE_CHECKING:
     from jaxbart.nn.models import Transformer
 
+Sharding = Literal["data", "tensor"]
+
 
 @dataclass(frozen=True, eq=False)
 class Replica:
-    """A model on one device."""
+    """A model on one device, or divided among `shards` devices of which that is the first."""
 
     params: Any
     config: Config
     backend: Backend
     device: jax.Device
+    shards: int = 1
 
     @property
     def profile(self) -> Profile:
         return profile_for(self.device.platform)
+
+    def commit[Tree](self, state: Tree) -> Tree:
+        """Tie a new state to the device, as later ones will be, so that they share programs."""
+        return state if self.shards > 1 else jax.device_put(state, self.device)
 
 
 def stored_type(weights: Weights) -> str:
@@ -53,7 +62,10 @@ class WeightStore:
     that it was given keeps its compact form and its copies on the devices.
     """
 
-    def __init__(self, weights: Any, config: Config) -> None:
+    def __init__(self, weights: Any, config: Config, sharding: Sharding = "data") -> None:
+        require_choice("sharding", sharding, ("data", "tensor"))
+        is_divided = sharding == "tensor" and jax.local_device_count() > 1
+        self._layout = lay_out(config, sharding, jax.local_devices()) if is_divided else None
         self._config, self._lock = config, threading.RLock()
         self._current = weights
         self._module = None if isinstance(weights, Mapping) else weights
@@ -95,13 +107,18 @@ class WeightStore:
         return jax.tree.map(widen, self.current())
 
     def replicas(self, count: int | None = None) -> list[Replica]:
-        """One for each of the first `count` local devices. They last until the weights change."""
+        """One for each of the first `count` local devices, or one divided among them all.
+
+        They last until the weights change.
+        """
+        shards = self._layout.mesh.size if self._layout else 1
+        choose = divisible_backend if self._layout else fastest_backend
         with self._lock:
-            weights, devices = self.current(), jax.local_devices()[:count]
+            weights, devices = self.current(), jax.local_devices()[::shards][:count]
             for device in set(devices) - self._replicas.keys():
-                backend = fastest_backend(device.platform, self._config, precision_of(weights))
+                backend = choose(device.platform, self._config, precision_of(weights))
                 placed = self._place(weights, device)
-                self._replicas[device] = Replica(placed, self._config, backend, device)
+                self._replicas[device] = Replica(placed, self._config, backend, device, shards)
             return [self._replicas[device] for device in devices]
 
     def _has_changed(self) -> bool:
@@ -116,8 +133,12 @@ class WeightStore:
     def _place(self, weights: Any, device: jax.Device) -> Any:
         leaves = jax.tree.leaves(weights)
         copies = _still_in(self._copies.get(device, {}), leaves)
-        new = [x for x in leaves if id(x) not in copies or not isinstance(x, jax.Array)]
-        copies |= {id(x): (x, y) for x, y in zip(new, jax.device_put(new, device), strict=True)}
+        places = [device] * len(leaves)
+        if self._layout:
+            places = jax.tree.leaves(self._layout.shardings(weights))
+        for leaf, place in zip(leaves, places, strict=True):
+            if id(leaf) not in copies or not isinstance(leaf, jax.Array):
+                copies[id(leaf)] = (leaf, jax.device_put(leaf, place))
         self._copies[device] = copies
         return jax.tree.map(lambda x: copies[id(x)][1], weights)
 

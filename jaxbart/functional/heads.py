@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 from jaxbart.config import Config
 from jaxbart.functional.backend import PLAIN, Backend
 from jaxbart.functional.dropout import dropout
+from jaxbart.functional.meshes import on_any_mesh
 from jaxbart.functional.network import Weights, network_of
 
 
@@ -27,6 +28,7 @@ def head_logits(
     return label_logits(params, config, hidden, dropout_key)
 
 
+@on_any_mesh
 @jax.named_scope("vocabulary")
 def token_logits(
     params: Weights, config: Config, hidden: Float[Array, "*rows model"], backend: Backend = PLAIN
@@ -39,6 +41,7 @@ def token_logits(
     return head.output(hidden)
 
 
+@on_any_mesh
 def label_logits(
     params: Weights,
     config: Config,

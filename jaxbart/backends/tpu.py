@@ -1,0 +1,149 @@
+"""Attention on TPUs: JAX's splash kernel for sequences, and a small Pallas kernel for steps."""
+
+import math
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas
+from jax.experimental.pallas import tpu
+from jax.experimental.pallas.ops.tpu import splash_attention as splash
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxbart.backends.accelerator import AcceleratorBackend
+from jaxbart.functional.masks import Mask
+from jaxbart.sharding import on_each_device
+
+_LANES, _SUBLANES = 128, 16  # The shape of a vector register in bfloat16.
+_LARGEST_BLOCK = 512
+_MASKED = -1e30
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class TpuBackend(AcceleratorBackend):
+    """Attributes:
+    interpret: run the kernels in Pallas's interpreter, which works on any device.
+    """
+
+    interpret: bool = field(default=False, metadata={"static": True})
+
+    def takes_sequences(self, queries: int, keys: int, mask: Mask) -> bool:
+        return mask.allowed is None and queries % _LANES == keys % _LANES == 0
+
+    def attend_in_sequence(self, *query_key_value: Array, mask: Mask) -> Array:
+        query, key, _ = query_key_value
+        batch, _, queries, _ = query.shape
+        # The kernel matches equal segments, so without the queries' all but padding are one.
+        query_segments: Any = 1
+        key_segments: Any = 1 if mask.key_segments is None else mask.key_segments > 0
+        if mask.key_segments is not None and mask.query_segments is not None:
+            query_segments, key_segments = mask.query_segments, mask.key_segments
+        segments = (
+            jnp.broadcast_to(jnp.int32(query_segments), (batch, queries)),
+            jnp.broadcast_to(jnp.int32(key_segments), (batch, key.shape[-2])),
+        )
+        attend = partial(_splash_attention, causal=mask.causal, interpret=self.interpret)
+        return on_each_device(attend, query_key_value, segments)
+
+    def attend_in_step(self, *query_key_value: Array, mask: Mask) -> Array:
+        query, key, _ = query_key_value
+        shape = (len(query), query.shape[-2], key.shape[-2])
+        visible = jnp.broadcast_to(mask.dense(*shape[1:]), shape)
+        attend = partial(_step_attention, interpret=self.interpret)
+        return on_each_device(attend, query_key_value, (self.keys_in_use(visible), visible))
+
+
+def _splash_attention(
+    query: Array, key: Array, value: Array, *segments: Array, causal: bool, interpret: bool
+) -> Array:
+    _, heads, queries, width = query.shape
+    shape = (queries, key.shape[-2])
+    query_block, key_block = (math.gcd(length, _LARGEST_BLOCK) for length in shape)
+    pattern = splash.CausalMask(shape) if causal else splash.FullMask(shape)
+    blocks = splash.BlockSizes(
+        block_q=query_block,
+        block_kv=key_block,
+        block_q_dkv=query_block,
+        block_kv_dkv=key_block,
+        block_q_dq=query_block,
+        block_kv_dq=key_block,
+    )
+    kernel = splash.make_splash_mha_single_device(
+        splash.MultiHeadMask([pattern] * heads), block_sizes=blocks, interpret=interpret
+    )
+    return jax.vmap(kernel)(query / math.sqrt(width), key, value, splash.SegmentIds(*segments))
+
+
+def _step_attention(
+    query: Float[Array, "batch heads query width"],
+    key: Float[Array, "batch heads key width"],
+    value: Float[Array, "batch heads key width"],
+    lengths: Int[Array, " batch"],
+    visible: Bool[Array, "batch query key"],
+    *,
+    interpret: bool,
+) -> Float[Array, "batch heads query width"]:
+    batch, heads, queries, width = query.shape
+    rows, blocks = queries + -queries % _SUBLANES, math.ceil(key.shape[-2] / _LANES)
+    query = jnp.pad(query, ((0, 0), (0, 0), (0, rows - queries), (0, 0)))
+    visible = jnp.pad(visible, ((0, 0), (0, rows - queries), (0, -key.shape[-2] % _LANES)))
+
+    def block(slot: Array, step: Array, lengths: Any) -> Array:
+        """Past the end, the last block again. A block that is already there is not fetched."""
+        return jnp.minimum(step, lax.div(lengths[slot] - 1, _LANES))
+
+    whole = pallas.BlockSpec((None, heads, rows, width), lambda slot, *_: (slot, 0, 0, 0))
+    cached = pallas.BlockSpec((None, heads, _LANES, width), lambda *at: (at[0], 0, block(*at), 0))
+    masked = pallas.BlockSpec((None, rows, _LANES), lambda *at: (at[0], 0, block(*at)))
+    grid = tpu.PrefetchScalarGridSpec(
+        num_scalar_prefetch=1,
+        grid=(batch, blocks),
+        in_specs=[whole, cached, cached, masked],
+        out_specs=whole,
+        scratch_shapes=[tpu.VMEM((heads, rows, size), jnp.float32) for size in (1, 1, width)],
+    )
+    attend = pallas.pallas_call(
+        _step_kernel,
+        jax.ShapeDtypeStruct(query.shape, query.dtype),
+        grid_spec=grid,
+        compiler_params=tpu.CompilerParams(dimension_semantics=("parallel", "arbitrary")),
+        interpret=interpret,
+        name="step_attention",
+    )
+    return attend(lengths, query, key, value, jnp.where(visible, 0, _MASKED))[:, :, :queries]
+
+
+def _step_kernel(*references: Any) -> None:
+    """One block of one input's keys, with a running softmax (Milakov and Gimelshein 2018)."""
+    lengths, query, key, value, mask, output, peak, total, weighted = references
+    step = pallas.program_id(1)
+    remaining = lengths[pallas.program_id(0)] - step * _LANES
+    product = partial(jnp.einsum, preferred_element_type=jnp.float32)
+
+    @pallas.when(step == 0)
+    def begin() -> None:
+        peak[...] = jnp.full(peak.shape, _MASKED)
+        total[...], weighted[...] = jnp.zeros(total.shape), jnp.zeros(weighted.shape)
+
+    @pallas.when(remaining > 0)
+    def add_block() -> None:
+        # A block that overhangs the cache may hold NaN there.
+        in_use = lax.broadcasted_iota(jnp.int32, key.shape, 1) < remaining
+        keys, values = (
+            jnp.where(in_use, jnp.float32(x[...]), 0).astype(x.dtype) for x in (key, value)
+        )
+        scores = product("hqw,hkw->hqk", query[...], keys) / math.sqrt(key.shape[-1]) + mask[...]
+        new_peak = jnp.maximum(peak[...], scores.max(-1, keepdims=True))
+        weights, fading = jnp.exp(scores - new_peak), jnp.exp(peak[...] - new_peak)
+        update = product("hqk,hkw->hqw", weights.astype(values.dtype), values)
+        peak[...] = new_peak
+        total[...] = fading * total[...] + weights.sum(-1, keepdims=True)
+        weighted[...] = fading * weighted[...] + update
+
+    @pallas.when(step == pallas.num_programs(1) - 1)
+    def end() -> None:
+        output[...] = (weighted[...] / total[...]).astype(output.dtype)

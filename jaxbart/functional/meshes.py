@@ -1,0 +1,41 @@
+"""Running on a mesh with explicit axes, which is what `jax.make_mesh` gives by default."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+
+def on_any_mesh[**P, R](function: Callable[P, R]) -> Callable[P, R]:
+    """Let XLA choose the shardings inside a function of some weights and a batch.
+
+    Explicit axes would need an answer at each lookup and product, those of replaced layers too.
+    Every result is divided along its first axis as the batch was.
+    """
+
+    @functools.wraps(function)
+    def run(*args: P.args, **kwargs: P.kwargs) -> R:
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array)}
+        meshes = (jax.typeof(x).sharding.mesh for x in arrays.values())
+        mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+        if mesh is None:
+            return function(*args, **kwargs)
+
+        def call(arrays: dict[int, Any]) -> R:
+            args, kwargs = structure.unflatten([arrays.get(i, x) for i, x in enumerate(leaves)])
+            return function(*args, **kwargs)
+
+        batch = (args[1:], {name: x for name, x in kwargs.items() if name != "params"})
+        rows = NamedSharding(mesh, _rows_of(batch))
+        result: R = jax.jit(jax.sharding.auto_axes(call, out_sharding=rows))(arrays)
+        return result
+
+    return run
+
+
+def _rows_of(batch: Any) -> PartitionSpec:
+    arrays = [x for x in jax.tree.leaves(batch) if isinstance(x, jax.Array) and x.ndim > 1]
+    return PartitionSpec(jax.typeof(arrays[0]).sharding.spec[0]) if arrays else PartitionSpec()
