@@ -1,5 +1,6 @@
 """The log-likelihood of a text, or of a target given its source."""
 
+import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, get_args
@@ -11,7 +12,7 @@ from jaxtyping import Array
 
 from jaxbart.config import Config
 from jaxbart.engine.examples import IGNORED, Batch, Example, teacher_forced
-from jaxbart.errors import JaxbartError, require_choice
+from jaxbart.errors import JaxbartError, is_integer, is_list_of, require_choice
 from jaxbart.functional.backend import Backend
 from jaxbart.functional.checks import check_ids
 from jaxbart.functional.heads import token_logits
@@ -21,13 +22,14 @@ from jaxbart.tasks.runtime import Runtime
 from jaxbart.tasks.sources import (
     CUT_OR_REFUSE,
     Long,
-    checked_pair,
+    Source,
     excess_to_cut,
-    fitted,
+    given_ids,
+    ids_of,
     source_parts,
-    words_of,
 )
 from jaxbart.tasks.task import checked_batch_size
+from jaxbart.tokenize.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,31 +47,53 @@ class Scorer:
         task: str | None = None,
         long: Long = "error",
         batch_size: int = 4,
+        source_language: str | None = None,
+        target_language: str | None = None,
     ) -> None:
         runtime.require_head("score", "language")
         require_choice(
             "long", long, CUT_OR_REFUSE if runtime.config.has_encoder else get_args(Long)
         )
-        self._runtime, self._long, self._batch_size = runtime, long, checked_batch_size(batch_size)
+        self._long, self._batch_size = long, checked_batch_size(batch_size)
         self._prefix = runtime.source_prefix(task)
+        self._runtime = self._of_targets = runtime
+        self._start: int | None = None  # mBART's decoder starts with the target's language.
+        if runtime.optional_tokenizer or source_language or target_language:
+            tokenizer = _with_languages(runtime, source_language, target_language)
+            self._runtime = runtime.with_tokenizer(tokenizer)
+            self._of_targets = runtime.with_tokenizer(tokenizer.target)
+            self._start = tokenizer.target_options.get("decoder_start_token_id")
 
     def prepare(self, input: Any, name: str) -> list[Example]:
-        runtime, tokenizer = self._runtime, self._runtime.tokenizer
-        if isinstance(input, str) and runtime.config.has_encoder:
+        """A text or a pair of them. Token ids may stand for either, and are used as they are."""
+        runtime, long = self._runtime, self._long
+        is_single = isinstance(input, str) or is_list_of(input, is_integer)
+        if not (is_single or (isinstance(input, list | tuple) and len(input) == 2)):
+            raise JaxbartError(f"{name} must be a pair, (source, target), not {input!r:.40}.")
+        if not runtime.config.has_encoder:
+            given, text = ((), input) if is_single else input
+            return self._continuation(given, text, name)
+        if is_single:
             raise JaxbartError(
                 f"{name}: this model scores a target given a source; give both, as a pair or with "
                 "--target-field, or use a model such as openai-community/gpt2."
             )
-        source, text = None, input
-        if not isinstance(input, str):
-            source, text = checked_pair(input, name, "(source, target)")
-        words = words_of(tokenizer.target, text, name)
-        if source is not None and runtime.config.has_encoder:
-            [ids] = source_parts(runtime, source, name, self._long, self._prefix)
-            target = fitted(runtime, f"{name}'s target", self._long, words).ids
-            return [teacher_forced(ids, target, runtime.settings.start_token)]
-        given = tokenizer.wrap([] if source is None else words_of(tokenizer, source, name)).ids
-        return self._windows(given + words, [IGNORED] * len(given) + words, name)
+        [source] = source_parts(runtime, input[0], name, long, self._prefix)
+        [target] = source_parts(self._of_targets, input[1], f"{name}'s target", long)
+        start = runtime.settings.start_token if self._start is None else self._start
+        return [teacher_forced(source, target, start)]
+
+    def _continuation(self, source: Source, text: Source, name: str) -> list[Example]:
+        runtime, long = self._runtime, self._long
+        given, scored = (
+            ids_of(runtime, x, name, long) if isinstance(x, str) else given_ids(x, name)
+            for x in (source, text)
+        )
+        if not scored and not isinstance(text, str):
+            raise JaxbartError(f"{name} is empty; give it some token ids, or remove it.")
+        if isinstance(source if given else text, str):
+            given = runtime.tokenizer.wrap(given).ids
+        return self._windows(given + scored, [IGNORED] * len(given) + scored, name)
 
     def run(self, items: Iterable[list[Example]]) -> Iterator[Likelihood]:
         for examples, rows in run_passes(self._runtime, _log_probs, items, list, self._batch_size):
@@ -88,7 +112,11 @@ class Scorer:
         """With `long="chunk"`, consecutive windows, each of which begins with no context."""
         window, length = self._runtime.window, len(ids)
         if self._long != "chunk":
-            length -= excess_to_cut(length, window, name, self._long)
+            tokenizer = self._runtime.optional_tokenizer
+            cuts_start = tokenizer is not None and tokenizer.cuts_start
+            cut = excess_to_cut(length, window, name, self._long, "first" if cuts_start else "last")
+            start, length = cut if cuts_start else 0, length - cut
+            ids, labels = ids[start:], labels[start:]
         inputs, labels = ids[: length - 1], labels[1:length]
         examples: list[Example] = [
             {"target": inputs[start : start + window], "labels": labels[start : start + window]}
@@ -96,7 +124,22 @@ class Scorer:
         ]
         for example in examples:
             check_ids(np.asarray(example["target"]), self._runtime.config, name)
+        if length:  # The last id is only ever a label.
+            check_ids(np.asarray([ids[length - 1]]), self._runtime.config, name)
         return examples
+
+
+def _with_languages(runtime: Runtime, source: str | None, target: str | None) -> Tokenizer:
+    tokenizer = runtime.tokenizer.for_languages(source, target)
+    tokenizer = tokenizer.for_options(runtime.settings.options)
+    if tokenizer.target_language or not tokenizer.source_language:
+        return tokenizer
+    warnings.warn(
+        f"The checkpoint names no target language, so targets are marked as "
+        f"{tokenizer.source_language}; name theirs with target_language= (--target-language).",
+        stacklevel=2,
+    )
+    return tokenizer.for_languages(target=tokenizer.source_language)
 
 
 def _log_probs(

@@ -113,7 +113,7 @@ def source_parts(
 ) -> list[list[int]]:
     """An encoder's input: one part, unless `long` is "chunk". Each begins with `prefix`."""
     if not isinstance(source, str):
-        ids, window = _given_ids(source, name), runtime.window
+        ids, window = given_ids(source, name), runtime.window
         if excess_to_cut(len(ids), window, name, long):
             ids = ids[: window - 1] + ids[-1:]  # The model expects its closing token.
         check_ids(np.asarray(ids), runtime.config, name)
@@ -139,7 +139,7 @@ def prompt_ids(
     if isinstance(source, str):
         ids, _, start = runtime.tokenizer.wrap(ids_of(runtime, source, name, long, keep_end=True))
     else:
-        ids, start = _given_ids(source, name), 0
+        ids, start = given_ids(source, name), 0
     ids += ending
     if len(ids) > limit and limit < runtime.window:
         name += ", which must leave room for the output,"
@@ -148,7 +148,7 @@ def prompt_ids(
     return ids
 
 
-def _given_ids(source: Any, name: str) -> list[int]:
+def given_ids(source: Any, name: str) -> list[int]:
     if not is_list_of(source, is_integer):
         raise JaxbartError(f"{name} must be text or a list of token ids, not {source!r:.40}.")
     return [int(id) for id in source]

@@ -48,7 +48,7 @@ def published(model, name):
 
 @functools.cache
 def commonest_pieces():
-    """Part of T5's model. It stands in for XLM-RoBERTa's and the like, which take seconds to load."""
+    """Part of T5's model, in place of XLM-RoBERTa's and the like, which take seconds to load."""
     model = ModelProto.FromString(published("google-t5/t5-small", "spiece.model"))
     del model.pieces[3000:]
     return model.SerializeToString()
