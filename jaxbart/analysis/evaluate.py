@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxbart.analysis import metrics
@@ -10,6 +10,7 @@ from jaxbart.errors import JaxbartError, blamed_on
 from jaxbart.files.records import Record
 from jaxbart.tasks.answer import Answerer
 from jaxbart.tasks.classify import Classifier
+from jaxbart.tasks.direction import choose_direction
 from jaxbart.tasks.documents import generation_task
 from jaxbart.tasks.runtime import Runtime
 from jaxbart.tasks.score import Scorer
@@ -54,6 +55,13 @@ class Evaluation:
     watch: Watch
 
     def measure(self, names: Sequence[str]) -> dict[str, Any]:
+        options = dict(self.options)
+        languages = [options.pop(f"{side}_language", None) for side in ("source", "target")]
+        if any(languages):
+            runtime, options, _ = choose_direction(
+                self.runtime, languages[0], languages[1], options
+            )
+            return replace(self, runtime=runtime, options=options).measure(names)
         # Scoring is quick and checks the references too, so it goes before any generating.
         scored = {"perplexity": self._perplexity()} if "perplexity" in names else {}
         found = {}

@@ -38,7 +38,13 @@ def _running(
 
 
 @with_flags(
-    _running, groups.reading, groups.tokenizing, groups.loading, groups.batching, groups.decoding
+    _running,
+    groups.languages,
+    groups.reading,
+    groups.tokenizing,
+    groups.loading,
+    groups.batching,
+    groups.decoding,
 )
 def evaluate(
     files: Files,

@@ -91,6 +91,16 @@ def tokenizing(
 ) -> None: ...
 
 
+def languages(
+    source_language: Annotated[
+        str | None, task_flag("As en, for a model of many.", "--source-language", "--from")
+    ] = None,
+    target_language: Annotated[
+        str | None, task_flag("As de, for a model of many.", "--target-language", "--to")
+    ] = None,
+) -> None: ...
+
+
 def batching(
     batch_size: Annotated[int | None, model_flag("Inputs run at once on a device.")] = None,
 ) -> None: ...

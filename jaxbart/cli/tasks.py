@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import Annotated, Any, Literal
 
+from jaxbart.cli import flags as groups
 from jaxbart.cli.flags import (
     JOB_FLAGS,
     LONG_HELP,
@@ -155,7 +156,7 @@ def embed(files: Files, field: TextField = None, **flags: Any) -> None:
         job.run(Embedder, show)
 
 
-@with_flags(*JOB_FLAGS)
+@with_flags(groups.languages, *JOB_FLAGS)
 def score(
     files: Files,
     field: Annotated[

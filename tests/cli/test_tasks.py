@@ -122,6 +122,8 @@ def test_evaluate_runs_a_model_of_each_kind(invoke, tmp_path):
     assert {"rouge1", "bleu"} < evaluate("t5", long, "--long=chunk", "--num-beams=2").keys()
     with pytest.raises(JaxbartError, match="perplexity needs its whole source"):
         evaluate("t5", long, "--long=chunk", "--metric=rouge,perplexity")
+    with pytest.raises(JaxbartError, match="names no languages"):
+        evaluate("bart", long, "--to=de")
     with pytest.raises(JaxbartError, match="'maybe' is none of contradiction"):
         evaluate("bert-classifier", [{"text": "a", "label": "maybe"}])
     with pytest.raises(JaxbartError, match="cannot be measured by bleu"):
