@@ -117,7 +117,9 @@ def on_each_device(
 
 def _attention_spec(mesh: AbstractMesh, shape: Sequence[int]) -> PartitionSpec:
     sizes = zip((DATA, TENSOR), shape, strict=False)
-    return PartitionSpec(*(x if x in mesh.shape and n % mesh.shape[x] == 0 else None for x, n in sizes))
+    return PartitionSpec(
+        *(x if x in mesh.shape and n % mesh.shape[x] == 0 else None for x, n in sizes)
+    )
 
 
 def _check_heads(config: Config, devices: int) -> None:

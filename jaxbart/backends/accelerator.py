@@ -92,7 +92,7 @@ class AcceleratorBackend(BlockwiseBackend):
     def attend_in_sequence(self, *query_key_value: Array, mask: Mask) -> Array:
         raise NotImplementedError
 
-    def keys_in_use(self, visible: Bool[Array, "batch #query key"]) -> Int[Array, " batch"]:
+    def keys_in_use(self, visible: Bool[Array, "batch query key"]) -> Int[Array, " batch"]:
         """Up to the last key that a query sees. An input with no live row counts as having one."""
         counts = jnp.where(visible, jnp.arange(visible.shape[-1], dtype=jnp.int32) + 1, 1)
         used = counts.max((1, 2))

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -57,16 +57,17 @@ def _agrees(backend: AcceleratorBackend, width: int, queries: int, keys: int, ma
     shapes = [(2, 2, length, width) for length in (queries, keys, keys)]
     inputs = [random.standard_normal(shape).astype(jnp.bfloat16) for shape in shapes]
 
-    def results(chosen: Backend) -> Callable[..., list[Array]]:
-        def attend(*inputs: Array) -> Array:
+    def results(chosen: Backend) -> list[np.ndarray]:
+        def attend(query: Array, key: Array, value: Array) -> Array:
             sees_any = mask.dense(queries, keys).any(-1)[:, None, :, None]
-            return jnp.float32(chosen.attention(*inputs[:3], mask=mask)) * sees_any
+            return jnp.float32(chosen.attention(query, key, value, mask)) * sees_any
 
         def with_gradients(*inputs: Array) -> list[Array]:
             output, backward = jax.vjp(attend, *inputs)
             return [output, *backward(output)]
 
-        return jax.jit((lambda *x: [attend(*x)]) if backend.pads_at_end else with_gradients)
+        found = jax.jit(attend if backend.pads_at_end else with_gradients)(*inputs)
+        return [np.asarray(x, np.float32) for x in jax.tree.leaves(found)]
 
-    found, expected = (np.float32(jax.tree.map(np.ravel, results(x)(*inputs))) for x in (backend, PLAIN))
-    return bool((abs(found - expected).max(-1) <= _TOLERANCE * abs(expected).max(-1)).all())
+    pairs = zip(results(backend), results(PLAIN), strict=True)
+    return all(abs(ours - plain).max() <= _TOLERANCE * abs(plain).max() for ours, plain in pairs)

@@ -3,6 +3,7 @@
 import collections
 import threading
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -53,6 +54,14 @@ def stored_type(weights: Weights) -> str:
 def precision_of(weights: Weights) -> Precision:
     stored = stored_type(weights)
     return "int8" if stored == "int8" else "bfloat16" if stored == "bfloat16" else "float32"
+
+
+def loading_for(sharding: Sharding) -> AbstractContextManager[Any]:
+    """Weights that are to be divided wait on the host, since one device may not hold them."""
+    with suppress(RuntimeError):  # JAX_PLATFORMS may leave out the CPU.
+        if sharding == "tensor":
+            return jax.default_device(jax.local_devices(backend="cpu")[0])
+    return nullcontext()
 
 
 class WeightStore:

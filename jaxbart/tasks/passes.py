@@ -1,5 +1,6 @@
 """One pass of the model over many examples, batched by length, for the tasks that do not decode."""
 
+import collections
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -22,7 +23,8 @@ from jaxbart.tasks.runtime import Runtime
 Readout = Callable[[Params, Config, Array, Batch, Backend], Array]
 
 _BATCHES_SORTED = 16
-_TOKENS_PER_SEAT = 256  # Longer examples take several of a batch's seats, which bounds memory.
+_BATCHES_IN_FLIGHT = 2
+_TOKENS_PER_ROW = 256  # A batch of longer examples has fewer rows, which bounds memory.
 
 
 def run_passes[Item](
@@ -33,27 +35,38 @@ def run_passes[Item](
     batch_size: int,
 ) -> Iterator[tuple[Item, list[np.ndarray]]]:
     """Each item, in order, with the readout of each of its examples. Equal examples run once."""
-    [replica] = runtime.replicas(1)
-    for some in itertools.batched(items, _BATCHES_SORTED * batch_size):
+    replicas = runtime.replicas()
+    for some in itertools.batched(items, _BATCHES_SORTED * batch_size * len(replicas)):
         examples = {_identity(x): x for item in some for x in examples_of(item)}
-        waiting, found = sorted(examples.values(), key=_length), {}
-        while waiting:
+        found = dict(_run_examples(replicas, readout, list(examples.values()), batch_size))
+        for item in some:
+            yield item, [found[_identity(example)] for example in examples_of(item)]
+
+
+def _run_examples(
+    replicas: Sequence[Replica], readout: Readout, examples: list[Example], batch_size: int
+) -> Iterator[tuple[Any, np.ndarray]]:
+    """Devices take batches in turn, and each has its next before the host waits for its last."""
+    waiting, turns = sorted(examples, key=_length), itertools.cycle(replicas)
+    running = collections.deque[tuple[list[Example], Array]]()
+    while waiting or running:
+        while waiting and len(running) < _BATCHES_IN_FLIGHT * len(replicas):
+            replica = next(turns)
             batch = _next_batch(replica, waiting, batch_size, len(examples))
             rows = _read(
                 replica.params, replica.backend, batch, config=replica.config, readout=readout
             )
-            for row in np.asarray(rows)[: len(waiting)]:
-                found[_identity(waiting.pop())] = row
-        for item in some:
-            yield item, [found[_identity(example)] for example in examples_of(item)]
+            running.append(([waiting.pop() for _ in waiting[: len(rows)]], rows))
+        chosen, rows = running.popleft()
+        yield from zip(map(_identity, chosen), np.asarray(rows), strict=False)
 
 
 def _next_batch(replica: Replica, waiting: list[Example], batch_size: int, total: int) -> Batch:
     """The longest examples, from the end of `waiting`."""
     window, is_cheap = replica.config.max_position_embeddings, replica.backend.skips_long_padding
     bucket = partial(source_bucket, window=window, padding_is_cheap=is_cheap)
-    seats = max(min(batch_size, batch_size * _TOKENS_PER_SEAT // bucket(_length(waiting[-1]))), 1)
-    rows = power_of_two_bucket(total, 1, seats)
+    most = max(min(batch_size, batch_size * _TOKENS_PER_ROW // bucket(_length(waiting[-1]))), 1)
+    rows = power_of_two_bucket(total, 1, most)
     chosen = waiting[: -rows - 1 : -1]
     sides = [side for side in ("source", "target") if side in chosen[0]]
     return pad_examples(chosen, rows, {x: bucket(max(len(e[x]) for e in chosen)) for x in sides})
