@@ -1,6 +1,6 @@
 """The modules that hold parameters: linear maps, embeddings and norms."""
 
-from typing import ClassVar, Unpack
+from typing import Any, ClassVar, Unpack
 
 import jax.numpy as jnp
 from flax import nnx
@@ -12,7 +12,7 @@ from jaxbart.config import Activation, NormType
 from jaxbart.functional import BlockSpec, embed
 from jaxbart.functional.backend import PLAIN, Backend
 from jaxbart.functional.params import linear_spec, norm_spec
-from jaxbart.nn.base import LinearSettings, Module, new_param
+from jaxbart.nn.base import LinearSettings, Module, Precisions, new_param
 
 
 class Linear(Module):
@@ -85,25 +85,21 @@ class Embedding(Linear):
         return Linear.__call__(self, x, backend=backend)
 
 
+class NormSettings(Precisions, total=False):
+    scale_init: Initializer | None
+    rngs: nnx.Rngs | None  # Only for a `scale_init` that is random.
+
+
 class _Norm(Module):
     norm_type: ClassVar[NormType]
 
-    def __init__(
-        self,
-        width: int,
-        *,
-        epsilon: float | None = None,
-        dtype: DTypeLike | None = None,
-        param_dtype: DTypeLike = jnp.float32,
-        scale_init: Initializer | None = None,
-        rngs: nnx.Rngs | None = None,
-    ) -> None:
-        usual = 1e-6 if self.norm_type == "rms" else 1e-5
-        self.epsilon, self.dtype = usual if epsilon is None else epsilon, dtype
-        spec = norm_spec(width, self.norm_type)
-        self.scale = new_param(spec["scale"], scale_init, param_dtype=param_dtype, rngs=rngs)
+    def __init__(self, width: int, epsilon: float, **settings: Unpack[NormSettings]) -> None:
+        self.epsilon, self.dtype = epsilon, settings.pop("dtype", None)
+        spec, scale_init = norm_spec(width, self.norm_type), settings.pop("scale_init", None)
+        others: dict[str, Any] = dict(settings)
+        self.scale = new_param(spec["scale"], scale_init, **others)
         if "bias" in spec:
-            self.bias = new_param(spec["bias"], param_dtype=param_dtype)
+            self.bias = new_param(spec["bias"], **others)
 
     def __call__(
         self, x: Float[Array, "*rows width"], *, backend: Backend = PLAIN
@@ -113,15 +109,25 @@ class _Norm(Module):
 
 
 class LayerNorm(_Norm):
-    """`functional.layer_norm`, computed in float32. `epsilon` is 1e-5 by default."""
+    """`functional.layer_norm`, which computes in float32 whatever it returns."""
 
     norm_type = "layer"
 
+    def __init__(
+        self, width: int, *, epsilon: float = 1e-5, **settings: Unpack[NormSettings]
+    ) -> None:
+        super().__init__(width, epsilon, **settings)
+
 
 class RmsNorm(_Norm):
-    """`functional.rms_norm`, computed in float32. `epsilon` is 1e-6 by default."""
+    """`functional.rms_norm`, which computes in float32 whatever it returns."""
 
     norm_type = "rms"
+
+    def __init__(
+        self, width: int, *, epsilon: float = 1e-6, **settings: Unpack[NormSettings]
+    ) -> None:
+        super().__init__(width, epsilon, **settings)
 
 
 def norm_for(spec: BlockSpec, width: int, settings: LinearSettings) -> LayerNorm | RmsNorm:

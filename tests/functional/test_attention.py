@@ -90,3 +90,15 @@ def test_mistakes_name_the_shapes_and_types():
         F.attention_weights(x, x, np.zeros((3, 3), np.float32))
     with pytest.raises(JaxbartError, match="3 heads"):
         F.self_attention(attention_params(0), x, heads=3)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "message"), [([3, 1], "marks padding"), ([3, 1, 2], "could be")]
+)
+def test_a_padding_mask_is_never_read_as_one_of_queries(lengths, message):
+    params, x = attention_params(0), normal(0, len(lengths), 3, WIDTH)
+    attend = jax.jit(lambda mask: F.self_attention(params, x, heads=2, mask=mask))
+    with pytest.raises(JaxbartError, match=message):
+        attend(F.padding_mask(jnp.array(lengths), 3))
+    causal = jax.jit(lambda x: F.self_attention(params, x, heads=2, mask=F.causal_mask(3)))(x)
+    assert_allclose(causal, F.self_attention(params, x, heads=2, causal=True), atol=1e-4)

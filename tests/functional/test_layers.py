@@ -64,3 +64,36 @@ def test_each_input_writes_to_the_cache_at_its_own_offset():
     new = F.KeyValues(*jnp.ones((2, 2, 1, 2, 1)))
     cache = F.append_to_cache(F.empty_cache(2, 1, 5, 1), new, jnp.array([0, 3]))
     assert_array_equal(cache.value[:, 0, :, 0], [[1, 1, 0, 0, 0], [0, 0, 0, 1, 1]])
+
+
+def test_blocks_scan_in_the_type_that_they_are_asked_for():
+    keys, x = jax.random.split(jax.random.key(0), 3), jnp.bfloat16(normal(0, 2, 5, 32))
+    stacked = jax.vmap(lambda key: F.init_block(key, 32, 64, SPEC, std=0.2))(keys)
+
+    def run(x):
+        return jax.lax.scan(lambda x, one: F.block(one, x, SPEC, dtype=x.dtype), x, stacked)[0]
+
+    assert run(x).dtype == jnp.bfloat16
+    assert_allclose(jnp.float32(run(x)), run(jnp.float32(x)), atol=0.3)
+
+
+def test_random_parameters_have_the_shapes_and_spread_that_the_config_gives(tiny):
+    params = F.init(tiny.config, jax.random.key(0))
+    assert jax.tree.map(jnp.shape, params) == jax.tree.map(jnp.shape, tiny.params)
+    first, second = params["encoder"]["layers"][:2]
+    weight = first["feed_forward"]["expand"]["weight"]
+    assert_allclose(weight.std(), tiny.config.init_std, rtol=0.1)
+    assert not np.allclose(weight, second["feed_forward"]["expand"]["weight"])
+    assert_array_equal(first["feed_forward_norm"]["scale"], 1)
+    assert_array_equal(first["feed_forward_norm"]["bias"], 0)
+
+
+def test_single_blocks_have_initialisers():
+    key, x = jax.random.key(0), normal(0, 5, 32)
+    cross = F.init_cross_attention(key, 32)
+    outputs = [
+        F.self_attention(F.init_self_attention(key, 32), x, heads=4),
+        F.cross_attention(cross, x, F.project_memory(cross, x, heads=4)),
+        F.feed_forward(F.init_feed_forward(key, 32, 64, gated=True), x),
+    ]
+    assert all(y.shape == x.shape and y.any() for y in outputs)

@@ -1,0 +1,75 @@
+"""A program written against a release keeps working."""
+
+import json
+
+import pytest
+
+from tests.fixtures import make_promises
+from tests.support import FIXTURES, python
+
+RELEASES = {path.stem: json.loads(path.read_text()) for path in FIXTURES.glob("promises/*.json")}
+releases = pytest.mark.parametrize("release", sorted(RELEASES))
+
+
+def breaks(old, new):
+    """Why a call that suits the signature `old` might not suit `new`."""
+    now = {name: (place, kind, default) for place, (name, kind, default) in enumerate(new)}
+    kinds = {kind for _, kind, _ in new}
+    for place, (name, kind, default) in enumerate(old):
+        if kind.startswith("VAR_"):
+            yield from [f"{kind} is gone"] * (kind not in kinds)
+        elif name not in now:
+            yield f"{name} is gone"
+        elif kind != "KEYWORD_ONLY" and now[name][:2] != (place, kind):
+            yield f"{name} has moved"
+        elif default not in ("required", now[name][2]):
+            yield f"{name} has another default"
+    for name, kind, default in new:
+        if (
+            default == "required"
+            and not kind.startswith("VAR_")
+            and name not in {x[0] for x in old}
+        ):
+            yield f"{name} is newly required"
+
+
+@pytest.mark.parametrize(
+    ("changed", "fault"),
+    [
+        (lambda b=1: 0, "a is gone"),
+        (lambda a, *, b=1: 0, "b has moved"),
+        (lambda a, b=2: 0, "b has another default"),
+        (lambda a, b=1, *, c: 0, "c is newly required"),
+    ],
+)
+def test_a_break_is_noticed(changed, fault):
+    assert fault in breaks(*map(make_promises.signature, (lambda a, b=1: 0, changed)))
+
+
+@releases
+def test_public_names_and_signatures_remain(release):
+    promised, now = RELEASES[release]["python"], make_promises.python_names()
+    assert sorted(promised.keys() - now.keys()) == []
+    faults = {name: list(breaks(old, now[name])) for name, old in promised.items() if old}
+    assert {name: found for name, found in faults.items() if found} == {}
+
+
+@releases
+def test_commands_flags_and_their_choices_remain(release):
+    def listed(commands):
+        return {
+            (command, flag, choice)
+            for command, flags in commands.items()
+            for flag, choices in flags.items()
+            for choice in (None, *choices)
+        }
+
+    assert listed(RELEASES[release]["commands"]) - listed(make_promises.commands()) == set()
+
+
+def test_a_broken_flax_names_the_versions_to_install(tmp_path):
+    (tmp_path / "flax.py").write_text("raise ImportError('cannot import name mutable_array')")
+    script = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import jaxbart.nn"
+    pinned = (FIXTURES.parent.parent / "requirements.txt").read_text().split()
+    pair = [next(x for x in pinned if x.startswith(name)) for name in ("jax==", "flax==")]
+    assert python("-c", script).stderr.endswith(f"pip install {' '.join(pair)}\n")
