@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import logging
+import os
 import platform
 import sys
 import warnings
@@ -20,7 +21,7 @@ from jaxbart.backends.compiler import (
 from jaxbart.host import compiled_code_folder, cpu_features
 
 _INSTALLED = Path(__file__).parent / "built"  # What setup.py compiled.
-_KERNELS = ("linear", "attention", "normalize", "log_sum_exp", "top_k")
+_KERNELS = ("linear", "attention", "normalize", "quantize", "log_sum_exp", "top_k")
 
 
 def supported_instruction_sets() -> list[InstructionSet]:
@@ -29,6 +30,13 @@ def supported_instruction_sets() -> list[InstructionSet]:
     features = {"asimddp"} if sys.platform == "darwin" else cpu_features()
     candidates = instruction_sets_of(platform.machine())
     return [each for each in candidates if features.issuperset(each.features)]
+
+
+def best_instruction_set() -> InstructionSet | None:
+    """None where the kernels cannot run, or JAXBART_KERNELS=0 turns them off."""
+    if os.environ.get("JAXBART_KERNELS") == "0":
+        return None
+    return next(iter(supported_instruction_sets()), None)
 
 
 def target_name(kernel: str, instructions: InstructionSet) -> str:
@@ -50,11 +58,11 @@ def _library(instructions: InstructionSet) -> Path | None:
 
 
 @functools.cache
-def register_kernels(instructions: InstructionSet) -> bool:
-    """Make the kernels callable through `jax.ffi`. False if they cannot be had."""
+def load_kernels(instructions: InstructionSet) -> ctypes.CDLL | None:
+    """Their library, which `jax.ffi` can then call too. None if it cannot be had."""
     try:
         if (path := _library(instructions)) is None:
-            return False
+            return None
         library = ctypes.CDLL(str(path))
     except OSError as error:
         warnings.warn(
@@ -62,8 +70,8 @@ def register_kernels(instructions: InstructionSet) -> bool:
             "private JAXBART_CACHE folder; set JAXBART_KERNELS=0 to do without them quietly.",
             stacklevel=2,
         )
-        return False
+        return None
     for kernel in _KERNELS:
         handler = jax.ffi.pycapsule(getattr(library, f"jaxbart_{kernel}"))
         jax.ffi.register_ffi_target(target_name(kernel, instructions), handler)
-    return True
+    return library

@@ -1,7 +1,6 @@
 """Back ends for CPUs: the kernels in `native/`, and plain JAX without them."""
 
 import math
-import os
 from dataclasses import dataclass, field, replace
 
 import jax
@@ -9,12 +8,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
 
-from jaxbart.backends.build import register_kernels, supported_instruction_sets
+from jaxbart.backends.build import best_instruction_set, load_kernels
 from jaxbart.backends.kernels import Kernels
 from jaxbart.config import Activation, NormType, Precision
 from jaxbart.errors import JaxbartError
 from jaxbart.functional.activations import activate
 from jaxbart.functional.backend import Backend
+from jaxbart.functional.cache import KeyValues
 from jaxbart.functional.int8 import ROTATION_BLOCK, Int8Matrix, RotatedMatrix
 from jaxbart.functional.linear import LinearParams, Weight, contract, widen
 from jaxbart.functional.masks import Mask
@@ -31,11 +31,13 @@ _LARGEST_K = 64  # The kernel keeps its best by insertion, which suits only a fe
 
 def cpu_backend(precision: Precision) -> "XlaCpuBackend":
     """The kernels, unless they cannot be had or JAXBART_KERNELS is 0."""
-    supported = [] if os.environ.get("JAXBART_KERNELS") == "0" else supported_instruction_sets()
-    if not (supported and register_kernels(supported[0])):
-        return XlaCpuBackend()
+    instructions, int8_memory = best_instruction_set(), precision == "int8"
+    if not (instructions and load_kernels(instructions)):
+        return XlaCpuBackend(int8_memory=int8_memory)
     xla_is_faster = precision == "bfloat16" and "avx512_bf16" in cpu_features()
-    return NativeBackend(kernels=Kernels(supported[0]), only_few_rows=xla_is_faster)
+    return NativeBackend(
+        kernels=Kernels(instructions), only_few_rows=xla_is_faster, int8_memory=int8_memory
+    )
 
 
 @jax.tree_util.register_dataclass
@@ -101,9 +103,7 @@ class NativeBackend(XlaCpuBackend):
             return super().normalize(params, x, kind, epsilon)
         centre = kind != "rms"
         bias = params.get("bias") if centre else None
-        return self.kernels.normalize(
-            x, None, params["scale"], bias, centre=centre, epsilon=epsilon
-        )
+        return self.kernels.normalize(x, params["scale"], bias, centre=centre, epsilon=epsilon)
 
     def attention(
         self,
@@ -119,8 +119,7 @@ class NativeBackend(XlaCpuBackend):
         if dropout_key is not None or not self._attends(query, key, value):
             return super().attention(
                 query,
-                key,
-                value,
+                *super().readable(KeyValues(key, value)),
                 mask,
                 bias=bias,
                 dropout_rate=dropout_rate,
@@ -137,12 +136,20 @@ class NativeBackend(XlaCpuBackend):
         visible = jnp.broadcast_to(visible, (batch, queries, keys))
         return self.kernels.attention(query, key, value, visible, bias)
 
+    def quantize(self, x: Array) -> Int8Matrix:
+        if x.shape[-1] % ROTATION_BLOCK:
+            return super().quantize(x)
+        return self.kernels.quantize(x)
+
+    def readable(self, stored: KeyValues) -> KeyValues:
+        return stored
+
     def log_sum_exp(self, logits: Array) -> Array:
         return self.kernels.log_sum_exp(logits)
 
     def top_k(self, scores: Array, k: int) -> tuple[Array, Array]:
         if not 0 < k <= min(_LARGEST_K, scores.shape[-1]):
-            return lax.top_k(scores, k)
+            return super().top_k(scores, k)
         return self.kernels.top_k(scores, k)
 
     def _live(self, rows: tuple[int, ...]) -> Bool[Array, "*rows"]:

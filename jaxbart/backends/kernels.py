@@ -35,7 +35,7 @@ def _result(*shape: int, dtype: Any = jnp.float32) -> jax.ShapeDtypeStruct:
 
 @dataclass(frozen=True)
 class Kernels:
-    """Those of one instruction set, which `register_kernels` has registered."""
+    """Those of one instruction set, which `load_kernels` has registered with XLA."""
 
     instructions: InstructionSet
 
@@ -87,7 +87,6 @@ class Kernels:
     def normalize(
         self,
         x: Float[Array, "*rows width"],
-        residual: Float[Array, "*rows width"] | None,
         scale: Float[Array, " width"],
         bias: Float[Array, " width"] | None,
         *,
@@ -95,8 +94,12 @@ class Kernels:
         epsilon: float,
     ) -> Float[Array, "*rows width"]:
         call = self._kernel("normalize", _result(*x.shape))
-        arrays = map(_floats, (x, residual, scale, bias))
+        arrays = map(_floats, (x, scale, bias))
         return call(*arrays, centre=np.bool_(centre), epsilon=np.float32(epsilon))
+
+    def quantize(self, x: Float[Array, "*rows width"]) -> Int8Matrix:
+        results = _result(*x.shape, dtype=jnp.int8), _result(*x.shape[:-1], 1)
+        return Int8Matrix(*self._kernel("quantize", results)(_floats(x)))
 
     def log_sum_exp(self, x: Float[Array, "*rows size"]) -> Float[Array, "*rows"]:
         return self._kernel("log_sum_exp", _result(*x.shape[:-1]))(_floats(x))

@@ -12,6 +12,7 @@ from jaxbart.config import Activation, NormType
 from jaxbart.functional.activations import activate
 from jaxbart.functional.attention import scaled_dot_product_attention
 from jaxbart.functional.cache import KeyValues
+from jaxbart.functional.int8 import Int8Matrix, dequantize, quantize
 from jaxbart.functional.linear import LinearParams, Quantized, linear
 from jaxbart.functional.masks import Mask
 from jaxbart.functional.norm import NormParams, layer_norm, rms_norm
@@ -37,11 +38,13 @@ class Backend:
         compute_dtype: the type of products and of what passes between layers. With None, a
             product runs in its weight's type and gives float32.
         cache_dtype: the type in which decoding keeps keys and values; with None, their own.
+        int8_memory: whether decoding keeps a source's keys and values in int8 instead.
         gives_logits: whether products stay in float32, whatever they are computed in.
     """
 
     compute_dtype: str | None = static(None)
     cache_dtype: str | None = static(None)
+    int8_memory: bool = static(False)
     gives_logits: bool = static(False)
 
     @property
@@ -68,6 +71,20 @@ class Backend:
         """Keys and values in the form that a cache keeps, and `attention` then reads."""
         dtype = self.cache_dtype
         return new if dtype is None else KeyValues(*(x.astype(dtype) for x in new))
+
+    def as_memory(self, source: KeyValues) -> KeyValues:
+        """The same for a source's, which are most of what a batch's step reads."""
+        return jax.tree.map(self.quantize, source) if self.int8_memory else self.cacheable(source)
+
+    def readable(self, stored: KeyValues) -> KeyValues:
+        """What `as_memory` gave, in a form that this back end's `attention` takes."""
+        dtype = self.cache_dtype or jnp.float32
+        return KeyValues(
+            *(dequantize(x, dtype) if isinstance(x, Int8Matrix) else x for x in stored)
+        )
+
+    def quantize(self, x: Float[Array, "*rows width"]) -> Int8Matrix:
+        return quantize(x)
 
     def linear(
         self,

@@ -62,11 +62,16 @@ def widen(weight: Array) -> Array:
 
 
 def contract(subscripts: str, left: Array, right: Array) -> Array:
-    """An einsum that sums in 32 bits, and keeps accelerators from rounding float32 inputs."""
+    """An einsum that sums in 32 bits.
+
+    It keeps accelerators from rounding float32 inputs, unless `jax.default_matmul_precision`
+    is set.
+    """
     if left.dtype == jnp.bfloat16:
         return _contract_bfloat16(subscripts, left, right)
     total = jnp.promote_types(left.dtype, jnp.int32 if left.dtype == jnp.int8 else jnp.float32)
-    precision = lax.Precision.HIGHEST if left.dtype == jnp.float32 else None
+    is_exact = left.dtype == jnp.float32 and jax.config.jax_default_matmul_precision is None
+    precision = lax.Precision.HIGHEST if is_exact else None
     return jnp.einsum(subscripts, left, right, precision=precision, preferred_element_type=total)
 
 

@@ -68,7 +68,7 @@ def attend(
         query *= math.sqrt(query.shape[-1])  # T5 does not divide its scores by this.
     heads = backend.attention(
         query,
-        *seen,
+        *backend.readable(seen),
         scoring.mask,
         bias=scoring.bias,
         dropout_rate=scoring.dropout_rate,

@@ -95,7 +95,7 @@ class _ParamsMemory:
 
     def __call__(self, encoded: Array, backend: Backend) -> KeyValues:
         memory = project_memory(self.params, encoded, heads=self.heads, backend=backend)
-        return backend.cacheable(memory)
+        return backend.as_memory(memory)
 
 
 def _bound(function: Callable[..., Array], params: Any) -> Callable[..., Array] | None:

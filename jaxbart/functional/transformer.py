@@ -141,7 +141,7 @@ def final_states(
     With `is_encoded`, the source's vectors are the encoder's output already.
     """
     keys = dict(zip(("encoder", "decoder"), split_key(dropout_key, 2), strict=True))
-    backend = replace(backend, cache_dtype=None)
+    backend = replace(backend, cache_dtype=None, int8_memory=False)
 
     def run(side: Side, tokens: Tokens, *memories: Any, **context: Any) -> Array:
         return run_stack(

@@ -1,28 +1,29 @@
-"""Load parameters strictly, converting one tensor at a time to the precision asked for."""
+"""Load parameters strictly, converting a few tensors at a time to the precision asked for."""
 
 import math
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jaxbart.backends.narrowing import Narrower
 from jaxbart.config import Config, Precision
 from jaxbart.errors import JaxbartError
-from jaxbart.functional.int8 import RotatedMatrix, quantize_rotated
+from jaxbart.functional.int8 import RotatedMatrix
 from jaxbart.functional.params import Params
 from jaxbart.host import require_memory
 from jaxbart.hub.family import NATIVE, Family, Stored
 from jaxbart.hub.tensors import Tensors
 
 _ALIGNMENT = 64
-_ROWS_AT_ONCE = 512  # Few enough that converting them stays in the cache.
-_quantize = jax.jit(quantize_rotated)
+_MOST_THREADS = 4  # Each holds a tensor in float32.
 
 
 class _NotFloat16Error(Exception):
@@ -52,41 +53,42 @@ def build_params(
 ) -> Params:
     """Fill `layout` with the float32 parts that `read` gives for each parameter.
 
-    All parameters share one allocation. Being large, it gets huge pages, which load and stream
-    faster, and JAX on a CPU adopts its aligned pieces without a copy.
+    `read` is called from several threads. All parameters share one allocation. Being large, it gets
+    huge pages, which load and stream faster, and JAX on a CPU adopts its aligned pieces without a
+    copy.
     """
     leaves, structure = jax.tree.flatten(layout)
     dtypes = [np.dtype(weight_type if stored.is_weight else "float32") for stored in leaves]
     sizes = [math.prod(x.shape) * dtype.itemsize for x, dtype in zip(leaves, dtypes, strict=True)]
     require_memory(sum(sizes), None, "The model", "use a narrower precision or a smaller model")
     memory = np.empty(sum(sizes) + _ALIGNMENT * len(sizes), np.uint8)
-    arrays = []
+    arrays: list[Any] = []
     for stored, dtype, size in zip(leaves, dtypes, sizes, strict=True):
         piece, memory = np.split(memory[-memory.ctypes.data % _ALIGNMENT :], [size])
-        arrays.append(_fill(piece.view(dtype).reshape(stored.shape), read(stored)))
+        values = piece.view(dtype).reshape(stored.shape)
+        is_int8 = dtype == np.int8
+        arrays.append(
+            RotatedMatrix(values, np.empty((len(values), 1), np.float32)) if is_int8 else values
+        )
+
+    narrower = Narrower()
+    # The largest first, while the allocation is still untouched and so takes no memory.
+    jobs = sorted(zip(leaves, arrays, strict=True), key=lambda job: -math.prod(job[0].shape))
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+        list(pool.map(lambda job: _fill(job[1], read(job[0]), narrower), jobs))
     return cast(Params, jax.device_put(jax.tree.unflatten(structure, arrays)))
 
 
-def _fill(values: Any, parts: Iterable[Any]) -> Any:
-    scale: Any = np.empty((len(values), 1), np.float32)
+def _fill(whole: Any, parts: Iterable[np.ndarray], narrower: Narrower) -> None:
     row = 0
     for part in parts:
-        for start in range(0, len(part), _ROWS_AT_ONCE):
-            rows = part[start : start + _ROWS_AT_ONCE]
-            place = slice(row, row := row + len(rows))
-            if values.dtype == np.int8:
-                values[place], scale[place] = _quantize(rows)
-            else:
-                values[place] = _exactly_float16(rows) if values.dtype == np.float16 else rows
-    return RotatedMatrix(values, scale) if values.dtype == np.int8 else values
-
-
-def _exactly_float16(rows: np.ndarray) -> np.ndarray:
-    # XLA converts far faster than NumPy. Two programs, or it would cancel the round trip.
-    narrow = jnp.astype(rows, jnp.float16)
-    if not np.array_equal(jnp.astype(narrow, jnp.float32), rows):
-        raise _NotFloat16Error
-    return np.asarray(narrow)
+        place = slice(row, row := row + len(part))
+        if isinstance(whole, RotatedMatrix):
+            narrower.to_rotated_int8(part, *(np.asarray(array[place]) for array in whole))
+        elif whole.dtype != np.float16:
+            whole[place] = part
+        elif not narrower.to_float16(part, whole[place]):
+            raise _NotFloat16Error
 
 
 def _read_parts(tensors: Tensors, stored: Stored) -> Iterator[np.ndarray]:

@@ -142,5 +142,5 @@ def memory_of(layer: Any, source: Float[Array, "*batch source model"], backend: 
     Keys and values can be projected ahead only if no code of a user's sees the source on the way.
     """
     if has_our_call(layer) and has_our_call(layer.cross_attention):
-        return backend.cacheable(call(layer.cross_attention.memory, source, backend=backend))
+        return backend.as_memory(call(layer.cross_attention.memory, source, backend=backend))
     return source

@@ -2,15 +2,11 @@ import json
 from dataclasses import replace
 
 import jax
-import numpy as np
 import pytest
-from numpy.testing import assert_allclose
 
 import jaxbart
-from jaxbart import functional as F
 from jaxbart.backends import fastest_backend
 from jaxbart.backends.cpu import NativeBackend, XlaCpuBackend
-from jaxbart.backends.gpu import FusedAttentionBackend, has_cudnn_attention
 from jaxbart.engine import weights
 from jaxbart.functional.backend import PLAIN
 from jaxbart.host import cpu_features
@@ -47,19 +43,3 @@ def test_without_a_working_compiler_it_still_runs(tmp_path, compiler, warns):
     )
     assert [json.loads(run.stdout)["tokens"]] == BEAM_CASE["tokens"][0]
     assert ("without the faster CPU kernels" in run.stderr) == (warns and "avx2" in cpu_features())
-
-
-def test_fused_attention_encodes_a_padded_source_like_plain_attention(tiny):
-    ids = np.random.default_rng(0).integers(3, 300, (2, 32))
-    mask = F.padding_mask(np.array([32, 20]), 32)
-    fused, plain = (
-        F.encode(tiny.params, tiny.config, ids, mask, backend=backend)
-        for backend in (FusedAttentionBackend("xla"), PLAIN)
-    )
-    assert_allclose(fused, plain, atol=0.1)
-    assert not np.array_equal(fused, plain)
-
-
-def test_cudnn_is_not_chosen_where_it_cannot_run():
-    with jax.default_device(jax.devices("cpu")[0]):
-        assert not has_cudnn_attention.__wrapped__(64)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import linalg, special
 
-from jaxbart.backends.build import register_kernels, supported_instruction_sets
+from jaxbart.backends.build import load_kernels, supported_instruction_sets
 from jaxbart.backends.compiler import find_compiler
 from jaxbart.backends.kernels import Kernels
 from jaxbart.functional.int8 import RotatedMatrix, quantize
@@ -26,7 +26,7 @@ few_examples = settings(max_examples=4)  # Each shape is compiled.
 def kernels(request):
     if not find_compiler():
         pytest.skip("the kernels need a C++ compiler")
-    assert register_kernels(request.param)
+    assert load_kernels(request.param)
     with jax.default_device(jax.devices("cpu")[0]):
         yield Kernels(request.param)
 
@@ -165,8 +165,16 @@ def test_norms_agree_with_float64(kernels, centre):
     x, (scale, bias) = 3 + normal(0, 700, 48), normal(2, 2, 48)
     centred = np.float64(x) - centre * x.mean(-1, keepdims=True, dtype=np.float64)
     expected = centred / np.sqrt((centred**2).mean(-1, keepdims=True) + 0.1) * scale
-    found = kernels.normalize(x, None, scale, bias if centre else None, centre=centre, epsilon=0.1)
+    found = kernels.normalize(x, scale, bias if centre else None, centre=centre, epsilon=0.1)
     assert_allclose(found, expected + centre * bias, atol=5e-6)
+
+
+def test_rows_are_quantized_as_jax_does_it(kernels):
+    x = normal(0, 2, 3, 128)
+    x[0, 0] = 0
+    (values, scale), expected = kernels.quantize(x), quantize(x)
+    assert_array_equal(values, expected.values)
+    assert_allclose(scale, expected.scale, rtol=1e-6)
 
 
 @few_examples

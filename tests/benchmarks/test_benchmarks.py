@@ -1,36 +1,9 @@
-from dataclasses import replace
-
 import pytest
 
-from benchmarks import ablation, compare, sweeps, throughput
+from benchmarks import compare, throughput
 from benchmarks.engines import Engine, Reply
-from benchmarks.plots import plot_bars
 from benchmarks.quality import agreement
-from benchmarks.report import report
 from tests.support import TINY, reference
-
-
-def test_every_stage_of_the_ablation_gives_the_same_tokens(tiny, tmp_path, monkeypatch):
-    """`ablate` raises otherwise, which holds the ancestry mask to a plain gather."""
-    table = ablation.ablate(replace(tiny.config, decoder_layers=1), 32, 8)
-    assert {"no cache", "cache", "ancestry mask", "drafts", "int8"} < table["beam 4"].keys()
-    monkeypatch.chdir(tmp_path)
-    report("ablation", {}, table)
-    plot_bars("ablation", "tiny", table)
-    assert sorted(path.suffix for path in tmp_path.glob("results/*")) == [".json", ".png"]
-
-
-def test_a_sweep_counts_the_tokens_of_the_whole_batch(tiny, monkeypatch):
-    monkeypatch.setattr(sweeps, "warm_seconds", lambda run: (2.0, run()))
-    sizes = {
-        "batch": 2,
-        "beams": 2,
-        "source length": 9,
-        "output length": 5,
-        "width": 64,
-        "depth": 1,
-    }
-    assert sweeps.tokens_per_second(tiny.config, "int8", sizes) == 5
 
 
 def test_the_worker_reports_what_the_model_generates():

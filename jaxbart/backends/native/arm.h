@@ -37,6 +37,10 @@ inline Integers WidenInt8(const void* place) {
   return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(bytes))));
 }
 
+inline void StoreAsFloat16(void* place, Floats values) {
+  vst1_u16(static_cast<uint16_t*>(place), vreinterpret_u16_f16(vcvt_f16_f32(values)));
+}
+
 inline Integers NarrowToBytes(Integers a, Integers b, Integers c, Integers d) {
   const int16x8_t low = vcombine_s16(vqmovn_s32(a), vqmovn_s32(b));
   const int16x8_t high = vcombine_s16(vqmovn_s32(c), vqmovn_s32(d));

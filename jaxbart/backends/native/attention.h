@@ -14,14 +14,12 @@ constexpr int kUsualWidth = 64;
 
 template <typename Stored>
 void Attention(const ThreadPool& pool, const AttentionArguments& a) {
-  // With four lanes both forms have groups of four, so the number of queries decides.
-  const bool few = a.queries <= 2 * kQuartet;
-  const auto attend = !few                     ? AttendTile<Stored>
-                      : a.width == kUsualWidth ? AttendQuartet<Stored, kUsualWidth>
-                                               : AttendQuartet<Stored, 0>;
-  ParallelFor(pool, a.batch * a.heads, [&](int64_t task) {
+  const bool few = a.queries <= 2 * kQuartet;  // As kernels.py decides, to group the mask.
+  ParallelFor(pool, a.batch * a.heads, [&](int64_t head) {
     for (int64_t group = 0; group < a.groups; group += few ? 1 : kQueryVectors) {
-      attend(a, task / a.heads, task % a.heads, group);
+      if (!few) AttendTile(a, ReadChunk<Stored>, head, group);
+      else if (a.width == kUsualWidth) AttendQuartet<Stored, kUsualWidth>(a, head, group);
+      else AttendQuartet<Stored, 0>(a, head, group);
     }
   });
 }

@@ -25,8 +25,8 @@ inline Floats Exp(Floats x) {
   const Floats r =
       MultiplyAdd(n, Splat(-1.42860682e-6f), MultiplyAdd(n, Splat(-0.693145751953125f), x));
   // A minimax fit, within 1e-7 of e^r.
-  const Floats e_r = Polynomial(r, 0.00829030581f, 0.0418979891f, 0.166676367f, 0.499991491f,
-                                0.999999707f, 1.0f);
+  const Floats e_r =
+      Polynomial(r, 0.00829030581f, 0.0418979891f, 0.166676367f, 0.499991491f, 0.999999707f, 1.0f);
   return x < -87.0f ? Floats{} : e_r * Floats(Integers(rounded) << 23);
 }
 

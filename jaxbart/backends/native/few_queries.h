@@ -8,29 +8,30 @@
 namespace jaxbart {
 
 constexpr int kQuartet = 4;
-constexpr int kKeysAhead = 12;
+constexpr int kKeysAhead = 16;
 constexpr int kKeysPerRun = 64;  // Few enough that their values stay in L1 for every slice.
 
 // Writes each key's four scores and returns the largest. Meanwhile the values travel to the cache.
 // `queries` take turns, a vector at a time.
 template <typename Stored>
-FourFloats ScoreQuartet(const Head<Stored>& head, const Floats* queries, Visible visible,
+FourFloats ScoreQuartet(const Head& head, const HeadRows<Stored>& keys,
+                        const HeadRows<Stored>& values, const Floats* queries, Visible visible,
                         FourFloats* scores) {
   constexpr FourIntegers kOwnByte = {1, 1 << 8, 1 << 16, 1 << 24};
   FourFloats largest = kLowestScore - FourFloats{};
   for (int64_t k = 0; k < visible.count; ++k) {
     const int64_t key = visible.keys[k];
-    head.keys.Prefetch(visible[k + kKeysAhead]);
-    head.values.Prefetch(key);
+    keys.Prefetch(visible[k + kKeysAhead]);
+    values.Prefetch(key);
     Floats sums[kQuartet] = {};
     const Floats* query = queries;
 #pragma GCC unroll 8
-    for (int64_t i = 0; i < head.keys.width; i += kLanes) {
-      const Floats features = Load(head.keys.Row(key) + i);
+    for (int64_t i = 0; i < keys.width; i += kLanes) {
+      const Floats features = Load(keys.Row(key) + i);
       UNROLLED for (Floats& sum : sums) sum = MultiplyAdd(features, *query++, sum);
     }
     FourFloats score = FirstFour(SumEach(sums[0], sums[1], sums[2], sums[3]));
-    score *= head.keys.Scale(key);
+    score *= keys.Scale(key);
     if (head.bias) score += LoadAs<FourFloats>(head.bias + key * kQuartet);
     const FourIntegers sees = LoadAs<int32_t>(head.mask + key * kQuartet) & kOwnByte;
     scores[k] = sees != 0 ? score : -INFINITY - FourFloats{};
@@ -80,10 +81,11 @@ inline void MixRun(const float* weights, const HeadRows<Stored>& values, Visible
 
 // Attends with one quartet of a head's queries. `kWidth`, if not 0, lets the loops be unrolled.
 template <typename Stored, int kWidth>
-[[gnu::flatten]] void AttendQuartet(const AttentionArguments& a, int64_t input, int64_t head_index,
+[[gnu::flatten]] void AttendQuartet(const AttentionArguments& a, int64_t head_index,
                                     int64_t quartet) {
   const int64_t width = kWidth ? kWidth : a.width, vectors = width / kLanes * kQuartet;
-  const Head<Stored> head(a, input, head_index, quartet, width);
+  const Head head(a, head_index, quartet);
+  const HeadRows<Stored> keys(a.key, head.first_key, width), values(a.value, head.first_key, width);
   const Visible visible = FindVisible<1, kQuartet>(head.mask, a.keys);
 
   static thread_local Scratch scratch;
@@ -96,11 +98,11 @@ template <typename Stored, int kWidth>
     queries[v] = Load(head.Query(v % kQuartet) + v / kQuartet * kLanes) * scale;
     mixed[v] = Floats{};
   }
-  const FourFloats largest = ScoreQuartet(head, queries, visible, scores);
-  const FourFloats totals = ExponentiateQuartet(head.values, visible, largest, scores);
+  const FourFloats largest = ScoreQuartet(head, keys, values, queries, visible, scores);
+  const FourFloats totals = ExponentiateQuartet(values, visible, largest, scores);
   for (int64_t k = 0; k < visible.count; k += kKeysPerRun) {
     const Visible run{visible.keys + k, std::min<int64_t>(kKeysPerRun, visible.count - k)};
-    MixRun(reinterpret_cast<const float*>(scores + k), head.values, run, mixed);
+    MixRun(reinterpret_cast<const float*>(scores + k), values, run, mixed);
   }
   for (int64_t v = 0; v < vectors; ++v) {
     const int q = v % kQuartet;

@@ -19,12 +19,14 @@ constexpr int kLevels = std::bit_width(unsigned(kLanes));  // Of the pairwise su
 
 // Writes `steps` vectors of each of kLanes lines as [strand][step], with a lane for each line.
 template <typename Stored>
-void TransposeLines(auto line_at, int64_t steps, Floats* strands, int64_t stride) {
-  const Stored* lines[kLanes];
-  for (int line = 0; line < kLanes; ++line) lines[line] = line_at(line);
+void TransposeLines(const Stored* const* lines, int64_t steps, Floats* strands, int64_t stride) {
+  Floats widened[kLanes];
+  const float* square[kLanes];
+  for (int line = 0; line < kLanes; ++line) square[line] = reinterpret_cast<float*>(widened + line);
   for (int64_t step = 0; step < steps; ++step) {
-    Transpose([&](int line) { return Load(lines[line] + step * kLanes); },
-              [&](int strand, Floats v) { strands[(strand * steps + step) * stride] = v; });
+    UNROLLED for (int line = 0; line < kLanes; ++line) widened[line] =
+        Load(lines[line] + step * kLanes);
+    Transpose(square, 0, strands + step * stride, steps * stride);
   }
 }
 
@@ -50,7 +52,7 @@ using TileSums = Floats[kStrandSums];
   for (; strand % 2; strand /= 2, ++pending) {
     UNROLLED for (int j = 0; j < kStrandSums; ++j) sums[j] += (*pending)[j];
   }
-  UNROLLED for (int j = 0; j < kStrandSums; ++j) (*pending)[j] = sums[j];
+  UNROLLED for (int j = 0; j < kStrandSums; ++j)(*pending)[j] = sums[j];
 }
 
 // Adds one span's products for a group's first `tiles` tiles to `totals`, which is [row][vector].
@@ -78,8 +80,10 @@ void MultiplyByFloatPanels(const ThreadPool& pool, const Product& p) {
   ParallelForRows(pool, groups, kLanes * p.ins, [&](int64_t group) {
     for (int64_t in = 0; in < p.ins; in += kSpan) {
       // The last row is repeated to fill its group.
-      auto row = [&](int j) { return p.Row(std::min(group * kLanes + j, p.rows() - 1)) + in; };
-      TransposeLines<float>(row, steps_from(in), rows + group * p.ins + in, 1);
+      const float* lines[kLanes];
+      for (int j = 0; j < kLanes; ++j)
+        lines[j] = p.Row(std::min(group * kLanes + j, p.rows() - 1)) + in;
+      TransposeLines(lines, steps_from(in), rows + group * p.ins + in, 1);
     }
   });
 
@@ -93,8 +97,10 @@ void MultiplyByFloatPanels(const ThreadPool& pool, const Product& p) {
                           CeilDiv(kStrandOuts * sizeof(Stored), tiles)};
     for (int64_t in = 0; in < p.ins; in += kSpan) {
       for (int v = 0; v < kStrandVectors; ++v) {
-        auto weights = [&](int j) { return p.WeightsOf<Stored>(first + v * kLanes + j) + in; };
-        TransposeLines<Stored>(weights, steps_from(in), panel + v, kStrandVectors);
+        const Stored* lines[kLanes];
+        for (int j = 0; j < kLanes; ++j)
+          lines[j] = p.WeightsOf<Stored>(first + v * kLanes + j) + in;
+        TransposeLines(lines, steps_from(in), panel + v, kStrandVectors);
       }
       for (int64_t group = 0; group < groups; ++group) {
         const int used = std::min<int64_t>(kTilesPerGroup, tiles - group * kTilesPerGroup);

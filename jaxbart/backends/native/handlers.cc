@@ -1,5 +1,5 @@
-// The kernels' entry points for jax.ffi. cpu.py has checked shapes and types, and gives an empty
-// array for an argument that is absent.
+// The kernels' entry points for jax.ffi. cpu.py has checked shapes and types, and kernels.py gives
+// the arguments in order, with an empty array for one that is absent.
 #include "attention.h"
 #include "linear.h"
 #include "rows.h"
@@ -8,122 +8,148 @@
 namespace jaxbart {
 
 namespace ffi = xla::ffi;
-using Numbers = ffi::Buffer<ffi::F32>;
-using Booleans = ffi::Buffer<ffi::PRED>;
-using Places = ffi::Buffer<ffi::S32>;
 
-ThreadPool Borrow(ffi::ThreadPool& pool) {
-  return {pool.num_threads(), [&pool](std::function<void()> work) { pool.Schedule(std::move(work)); }};
-}
+// An array from XLA. It converts to a pointer to its elements, which is null if there are none.
+struct Array {
+  ffi::AnyBuffer buffer;
 
-const float* OrNull(const Numbers& numbers) {
-  return numbers.element_count() ? numbers.typed_data() : nullptr;
-}
+  int64_t size() const { return buffer.element_count(); }
+  int64_t shape(int axis) const { return buffer.dimensions()[axis]; }
+  int64_t width() const { return buffer.dimensions().back(); }
+  ffi::DataType type() const { return buffer.element_type(); }
 
-ffi::Error RunLinear(ffi::ThreadPool pool, Numbers x, ffi::AnyBuffer weight, Numbers scale,
-                     Numbers bias, Booleans live, ffi::Result<Numbers> y, int32_t activation) {
+  template <typename Element>
+  operator Element*() const {
+    return size() ? static_cast<Element*>(buffer.untyped_data()) : nullptr;
+  }
+};
+
+// All kernels share one signature, since each of XLA's bindings takes a second to compile.
+struct Call {
+  ThreadPool pool;
+  ffi::RemainingArgs arguments;
+  ffi::RemainingRets results;
+  ffi::Dictionary settings;
+
+  Array Argument(int index) const { return {*arguments.get<ffi::AnyBuffer>(index)}; }
+  Array Result(int index) const { return {**results.get<ffi::AnyBuffer>(index)}; }
+};
+
+void RunLinear(const Call& call) {
+  const Array weight = call.Argument(1), live = call.Argument(4);
   const Product product{
-      .x = x.typed_data(),
-      .weight = weight.untyped_data(),
-      .scale = OrNull(scale),
-      .bias = OrNull(bias),
-      .y = y->typed_data(),
-      .ins = weight.dimensions()[1],
-      .outs = weight.dimensions()[0],
-      .activation = Activation(activation),
+      .x = call.Argument(0),
+      .weight = weight,
+      .scale = call.Argument(2),
+      .bias = call.Argument(3),
+      .y = call.Result(0),
+      .ins = weight.shape(1),
+      .outs = weight.shape(0),
+      .activation = Activation(*call.settings.get<int32_t>("activation")),
   };
-  const ffi::DataType type = weight.element_type();
-  const auto linear = type == ffi::S8     ? Linear<int8_t>
-                      : type == ffi::BF16 ? Linear<Bfloat16>
-                      : type == ffi::F16  ? Linear<Float16>
-                                          : Linear<float>;
-  linear(Borrow(pool), product, live.typed_data(), live.element_count());
-  return ffi::Error::Success();
+  const auto linear = weight.type() == ffi::S8     ? Linear<int8_t>
+                      : weight.type() == ffi::BF16 ? Linear<Bfloat16>
+                      : weight.type() == ffi::F16  ? Linear<Float16>
+                                                   : Linear<float>;
+  linear(call.pool, product, live, live.size());
 }
 
-ffi::Error RunAttention(ffi::ThreadPool pool, Numbers query, ffi::AnyBuffer key, Numbers key_scale,
-                        ffi::AnyBuffer value, Numbers value_scale, Booleans mask, Numbers bias,
-                        ffi::Result<Numbers> output) {
+void RunAttention(const Call& call) {
+  const Array query = call.Argument(0), key = call.Argument(1);
+  const Array mask = call.Argument(5), bias = call.Argument(6);
   const AttentionArguments arguments{
-      .query = query.typed_data(),
-      .key = key.untyped_data(),
-      .value = value.untyped_data(),
-      .key_scale = OrNull(key_scale),
-      .value_scale = OrNull(value_scale),
-      .mask = mask.typed_data(),
-      .bias = OrNull(bias),
-      .output = output->typed_data(),
-      .batch = query.dimensions()[0],
-      .heads = query.dimensions()[2],
-      .queries = query.dimensions()[1],
-      .keys = key.dimensions()[2],
-      .width = query.dimensions()[3],
-      .groups = mask.dimensions()[1],
-      .group_size = mask.dimensions()[3],
-      .bias_batch = std::max<int64_t>(bias.dimensions()[0], 1),
+      .query = query,
+      .key = {.rows = key, .scales = call.Argument(2)},
+      .value = {.rows = call.Argument(3), .scales = call.Argument(4)},
+      .mask = mask,
+      .bias = bias,
+      .output = call.Result(0),
+      .batch = query.shape(0),
+      .heads = query.shape(2),
+      .queries = query.shape(1),
+      .keys = key.shape(2),
+      .width = query.width(),
+      .groups = mask.shape(1),
+      .group_size = mask.width(),
+      .bias_batch = std::max<int64_t>(bias.shape(0), 1),
   };
-  const ffi::DataType type = key.element_type();
-  const auto attention = type == ffi::S8     ? Attention<int8_t>
-                         : type == ffi::BF16 ? Attention<Bfloat16>
-                                             : Attention<float>;
-  attention(Borrow(pool), arguments);
-  return ffi::Error::Success();
+  const auto attention = key.type() == ffi::S8     ? Attention<int8_t>
+                         : key.type() == ffi::BF16 ? Attention<Bfloat16>
+                                                   : Attention<float>;
+  attention(call.pool, arguments);
 }
 
-ffi::Error RunNormalize(ffi::ThreadPool pool, Numbers x, Numbers residual, Numbers scale,
-                        Numbers bias, ffi::Result<Numbers> y, bool centre, float epsilon) {
-  const int64_t width = scale.element_count();
-  ParallelForRows(Borrow(pool), x.element_count() / width, width, [&](int64_t row) {
-    const float* added = OrNull(residual) ? residual.typed_data() + row * width : nullptr;
-    NormalizeRow(x.typed_data() + row * width, added, scale.typed_data(), OrNull(bias), width,
-                 centre, epsilon, y->typed_data() + row * width);
+// Calls body(row's number, its elements, their count) for each row of the first argument.
+void ForEachRow(const Call& call, auto body) {
+  const float* x = call.Argument(0);
+  const int64_t width = call.Argument(0).width(), rows = call.Argument(0).size() / width;
+  ParallelForRows(call.pool, rows, width, [&](int64_t row) { body(row, x + row * width, width); });
+}
+
+void RunNormalize(const Call& call) {
+  const float *scale = call.Argument(1), *bias = call.Argument(2);
+  const bool centre = *call.settings.get<bool>("centre");
+  const float epsilon = *call.settings.get<float>("epsilon");
+  float* y = call.Result(0);
+  ForEachRow(call, [&](int64_t row, const float* x, int64_t width) {
+    NormalizeRow(x, scale, bias, width, centre, epsilon, y + row * width);
   });
-  return ffi::Error::Success();
 }
 
-ffi::Error RunLogSumExp(ffi::ThreadPool pool, Numbers x, ffi::Result<Numbers> y) {
-  const int64_t size = x.dimensions().back();
-  ParallelForRows(Borrow(pool), y->element_count(), size, [&](int64_t row) {
-    y->typed_data()[row] = LogSumExp(x.typed_data() + row * size, size);
+void RunQuantize(const Call& call) {
+  int8_t* bytes = call.Result(0);
+  float* scales = call.Result(1);
+  ForEachRow(call, [&](int64_t row, const float* x, int64_t width) {
+    scales[row] = Quantize(x, width, bytes + row * width);
   });
-  return ffi::Error::Success();
 }
 
-ffi::Error RunTopK(ffi::ThreadPool pool, Numbers x, ffi::Result<Numbers> best,
-                   ffi::Result<Places> places) {
-  const int64_t size = x.dimensions().back(), k = best->dimensions().back();
-  ParallelForRows(Borrow(pool), x.element_count() / size, size, [&](int64_t row) {
-    TopK(x.typed_data() + row * size, size, k, best->typed_data() + row * k,
-         places->typed_data() + row * k);
+void RunLogSumExp(const Call& call) {
+  float* y = call.Result(0);
+  ForEachRow(call, [&](int64_t row, const float* x, int64_t size) { y[row] = LogSumExp(x, size); });
+}
+
+void RunTopK(const Call& call) {
+  float* best = call.Result(0);
+  int32_t* places = call.Result(1);
+  const int64_t k = call.Result(0).width();
+  ForEachRow(call, [&](int64_t row, const float* x, int64_t size) {
+    TopK(x, size, k, best + row * k, places + row * k);
   });
+}
+
+template <void (*kKernel)(const Call&)>
+ffi::Error Handle(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results,
+                  ffi::Dictionary settings) {
+  auto schedule = [&pool](std::function<void()> work) { pool.Schedule(std::move(work)); };
+  kKernel({{pool.num_threads(), schedule}, arguments, results, settings});
   return ffi::Error::Success();
 }
 
-auto WithPool() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
+auto Binding() {
+  return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs();
+}
 
 // All else is hidden, so that builds for two instruction sets can share a process.
 #pragma GCC visibility push(default)
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxbart_linear, Handle<RunLinear>, Binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxbart_attention, Handle<RunAttention>, Binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxbart_normalize, Handle<RunNormalize>, Binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxbart_quantize, Handle<RunQuantize>, Binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxbart_log_sum_exp, Handle<RunLogSumExp>, Binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxbart_top_k, Handle<RunTopK>, Binding());
 
-// clang-format off
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxbart_linear, RunLinear, WithPool()
-    .Arg<Numbers>().Arg<ffi::AnyBuffer>().Arg<Numbers>().Arg<Numbers>().Arg<Booleans>()
-    .Ret<Numbers>().Attr<int32_t>("activation"));
+// narrowing.py calls these two through ctypes.
+extern "C" int jaxbart_to_float16(int64_t rows, int64_t width, const float* x, Float16* narrow) {
+  return NarrowToFloat16(x, rows * width, narrow);
+}
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxbart_attention, RunAttention, WithPool()
-    .Arg<Numbers>().Arg<ffi::AnyBuffer>().Arg<Numbers>().Arg<ffi::AnyBuffer>().Arg<Numbers>()
-    .Arg<Booleans>().Arg<Numbers>().Ret<Numbers>());
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxbart_normalize, RunNormalize, WithPool()
-    .Arg<Numbers>().Arg<Numbers>().Arg<Numbers>().Arg<Numbers>()
-    .Ret<Numbers>().Attr<bool>("centre").Attr<float>("epsilon"));
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxbart_log_sum_exp, RunLogSumExp, WithPool()
-    .Arg<Numbers>().Ret<Numbers>());
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxbart_top_k, RunTopK, WithPool()
-    .Arg<Numbers>().Ret<Numbers>().Ret<Places>());
-// clang-format on
-
+extern "C" void jaxbart_to_rotated_int8(int64_t rows, int64_t width, const float* x, int8_t* bytes,
+                                        float* scales) {
+  for (int64_t row = 0; row < rows; ++row) {
+    scales[row] = QuantizeRotated(x + row * width, width, bytes + row * width);
+  }
+}
 #pragma GCC visibility pop
 
 }  // namespace jaxbart

@@ -10,15 +10,20 @@ namespace jaxbart {
 
 constexpr float kLowestScore = -3e38f;  // Finite, or subtracting it from -inf would give NaN.
 
+// The keys or the values of all heads.
+struct Memory {
+  const void* rows;     // [batch, heads, keys, width]
+  const float* scales;  // [batch, heads, keys] for int8, and otherwise null
+};
+
 // Queries come in groups, of four or of kLanes. The mask and the bias give, for one group and one
 // key, an entry for each of the group's queries, so that one load serves them all.
 struct AttentionArguments {
-  const float* query;                    // [batch, queries, heads, width]
-  const void *key, *value;               // [batch, heads, keys, width]
-  const float *key_scale, *value_scale;  // [batch, heads, keys] for int8, and otherwise null
-  const bool* mask;                      // [batch, groups, keys, group_size]
-  const float* bias;                     // [batch or 1, heads, groups, keys, group_size], or null
-  float* output;                         // As `query`.
+  const float* query;  // [batch, queries, heads, width]
+  Memory key, value;
+  const bool* mask;   // [batch, groups, keys, group_size]
+  const float* bias;  // [batch or 1, heads, groups, keys, group_size], or null
+  float* output;      // As `query`.
   int64_t batch, heads, queries, keys, width, groups, group_size, bias_batch;
 };
 
@@ -29,8 +34,14 @@ struct HeadRows {
   const float* scales;
   int64_t width;
 
+  HeadRows(const Memory& memory, int64_t first_key, int64_t width)
+      : rows(static_cast<const Stored*>(memory.rows) + first_key * width),
+        scales(memory.scales ? memory.scales + first_key : nullptr),
+        width(width) {}
+
   const Stored* Row(int64_t key) const { return rows + key * width; }
   float Scale(int64_t key) const { return std::is_same_v<Stored, int8_t> ? scales[key] : 1.0f; }
+
   void Prefetch(int64_t key) const {
     for (int64_t i = 0; i < width; i += kCacheLine / sizeof(Stored)) {
       __builtin_prefetch(Row(key) + i);
@@ -39,23 +50,16 @@ struct HeadRows {
 };
 
 // One head of one input, as seen by the queries from group `first_group` on.
-template <typename Stored>
 struct Head {
-  HeadRows<Stored> keys, values;
   const bool* mask;
   const float *bias, *query;
   float* output;
-  int64_t queries, query_stride, group_stride;
+  int64_t first_key, queries, query_stride, group_stride;
 
-  [[gnu::always_inline]] Head(const AttentionArguments& a, int64_t input, int64_t head,
-                              int64_t first_group, int64_t width) {
-    const int64_t first_key = (input * a.heads + head) * a.keys;
-    auto rows = [&](const void* all, const float* scales) {
-      return HeadRows<Stored>{static_cast<const Stored*>(all) + first_key * width,
-                              scales ? scales + first_key : nullptr, width};
-    };
-    keys = rows(a.key, a.key_scale);
-    values = rows(a.value, a.value_scale);
+  // `index` counts the heads of all inputs.
+  Head(const AttentionArguments& a, int64_t index, int64_t first_group) {
+    const int64_t input = index / a.heads, head = index % a.heads;
+    first_key = index * a.keys;
 
     group_stride = a.keys * a.group_size;
     mask = a.mask + (input * a.groups + first_group) * group_stride;
@@ -64,8 +68,8 @@ struct Head {
 
     const int64_t first_query = first_group * a.group_size;
     queries = a.queries - first_query;
-    query_stride = a.heads * width;
-    const int64_t place = (input * a.queries + first_query) * query_stride + head * width;
+    query_stride = a.heads * a.width;
+    const int64_t place = (input * a.queries + first_query) * query_stride + head * a.width;
     query = a.query + place;
     output = a.output + place;
   }

@@ -70,7 +70,8 @@ template <int kRows = kPanelRows>
   }
   shared_prefetcher = prefetcher;
   UNROLLED for (int row = 0; row < kRows; ++row) {
-    UNROLLED for (int v = 0; v < kPanelVectors; ++v) totals[row * stride + v] = ToFloats(sums[row][v]);
+    UNROLLED for (int v = 0; v < kPanelVectors; ++v) totals[row * stride + v] =
+        ToFloats(sums[row][v]);
   }
 }
 

@@ -3,8 +3,9 @@
 // Each lane is a query, so that no sum and no maximum runs across lanes. A tile has up to three
 // vectors of queries, transposed on the way in and on the way out:
 //
-//   queries [width][vector]  x  a key's features, each copied to all lanes    ->  scores [key][vector]
-//   e^scores [key][vector]   x  a value's features, each copied to all lanes  ->  mixed [width][vector]
+//   queries [width][vector]  x  a key's features, each copied to all lanes    ->  scores
+//   [key][vector] e^scores [key][vector]   x  a value's features, each copied to all lanes  ->
+//   mixed [width][vector]
 #pragma once
 
 #include "heads.h"
@@ -17,40 +18,47 @@ constexpr int kQueryVectors = 3;
 // Keys, or features of the values, handled at once: enough sums to fill the registers.
 constexpr int kAtOnce = kRegisters / 4;
 
-// A chunk of visible keys or values as float32. A short last chunk repeats its last row.
-template <typename Stored>
+// Some visible keys or values as float32. A short last chunk repeats its last row.
 struct Chunk {
   int64_t size;
   const float* rows[kKeysPerChunk];
   alignas(Floats) float widened[kKeysPerChunk * kMaxHeadWidth];
+};
 
-  Chunk(const HeadRows<Stored>& stored, Visible visible, int64_t first)
-      : size(std::min<int64_t>(kKeysPerChunk, visible.count - first)) {
-    for (int64_t k = 0; k < CeilDiv(size, kAtOnce) * kAtOnce; ++k) {
-      const int64_t key = visible[first + k];
-      stored.Prefetch(visible[first + k + kKeysPerChunk]);
-      if constexpr (std::is_same_v<Stored, float>) {
-        rows[k] = stored.Row(key);
-      } else {
-        rows[k] = widened + k * stored.width;
-        for (int64_t i = 0; i < stored.width; i += kLanes) {
-          Store(widened + k * stored.width + i, Load(stored.Row(key) + i) * stored.Scale(key));
-        }
+// Fills `chunk` from the `first` visible key on, and prefetches the next chunk.
+template <typename Stored>
+void ReadChunk(const Memory& memory, const Head& head, int64_t width, Visible visible,
+               int64_t first, Chunk& chunk) {
+  const HeadRows<Stored> stored(memory, head.first_key, width);
+  chunk.size = std::min<int64_t>(kKeysPerChunk, visible.count - first);
+  for (int64_t k = 0; k < CeilDiv(chunk.size, kAtOnce) * kAtOnce; ++k) {
+    const int64_t key = visible[first + k];
+    stored.Prefetch(visible[first + k + kKeysPerChunk]);
+    if constexpr (std::is_same_v<Stored, float>) {
+      chunk.rows[k] = stored.Row(key);
+    } else {
+      chunk.rows[k] = chunk.widened + k * width;
+      for (int64_t i = 0; i < width; i += kLanes) {
+        Store(chunk.widened + k * width + i, Load(stored.Row(key) + i) * stored.Scale(key));
       }
     }
   }
-};
+}
+
+using ChunkReader = decltype(&ReadChunk<float>);
 
 // Writes the scores, which are -inf where masked, and each query's largest.
-template <int kVectors, typename Stored>
-void ScoreKeys(const Head<Stored>& head, const Floats* queries, Visible visible, Floats* scores,
-               Floats* largest) {
+template <int kVectors>
+void ScoreKeys(const AttentionArguments& a, ChunkReader read, const Head& head,
+               const Floats* queries, Visible visible, Floats* scores, Floats* largest) {
+  const float scale = 1 / std::sqrt(float(a.width));
   std::fill_n(largest, kVectors, Splat(kLowestScore));
   for (int64_t first = 0; first < visible.count; first += kKeysPerChunk) {
-    const Chunk<Stored> chunk(head.keys, visible, first);
+    Chunk chunk;
+    read(a.key, head, a.width, visible, first, chunk);
     for (int start = 0; start < chunk.size; start += kAtOnce) {
       Floats sums[kAtOnce][kVectors] = {};
-      for (int64_t i = 0; i < head.keys.width; ++i) {
+      for (int64_t i = 0; i < a.width; ++i) {
         UNROLLED for (int k = 0; k < kAtOnce; ++k) {
           const Floats feature = Splat(chunk.rows[start + k][i]);
           UNROLLED for (int v = 0; v < kVectors; ++v) {
@@ -66,7 +74,7 @@ void ScoreKeys(const Head<Stored>& head, const Floats* queries, Visible visible,
       Floats best = largest[v];
       for (int64_t k = first; k < first + chunk.size; ++k) {
         const int64_t place = v * head.group_stride + visible.keys[k] * kLanes;
-        Floats score = scores[k * kVectors + v];
+        Floats score = scores[k * kVectors + v] * scale;
         if (head.bias) score += Load(head.bias + place);
         score = WidenInt8(head.mask + place) != 0 ? score : Splat(-INFINITY);
         best = Max(best, scores[k * kVectors + v] = score);
@@ -77,13 +85,14 @@ void ScoreKeys(const Head<Stored>& head, const Floats* queries, Visible visible,
 }
 
 // Sums the values into `mixed`, each weighed by e^(score - largest), and the weights into `totals`.
-template <int kVectors, typename Stored>
-void MixValues(const HeadRows<Stored>& values, Visible visible, const Floats* scores,
-               const Floats* largest, Floats* mixed, Floats* totals) {
-  std::fill_n(mixed, values.width * kVectors, Floats{});
+template <int kVectors>
+void MixValues(const AttentionArguments& a, ChunkReader read, const Head& head, Visible visible,
+               const Floats* scores, const Floats* largest, Floats* mixed, Floats* totals) {
+  std::fill_n(mixed, a.width * kVectors, Floats{});
   std::fill_n(totals, kVectors, Floats{});
   for (int64_t first = 0; first < visible.count; first += kKeysPerChunk) {
-    const Chunk<Stored> chunk(values, visible, first);
+    Chunk chunk;
+    read(a.value, head, a.width, visible, first, chunk);
     Floats weights[kKeysPerChunk][kVectors];
     UNROLLED for (int v = 0; v < kVectors; ++v) {
       Floats total = totals[v];
@@ -92,7 +101,7 @@ void MixValues(const HeadRows<Stored>& values, Visible visible, const Floats* sc
       }
       totals[v] = total;
     }
-    for (int64_t i = 0; i < values.width; i += kAtOnce) {
+    for (int64_t i = 0; i < a.width; i += kAtOnce) {
       Floats sums[kAtOnce * kVectors];
       Floats* so_far = mixed + i * kVectors;
       UNROLLED for (int j = 0; j < kAtOnce * kVectors; ++j) sums[j] = so_far[j];
@@ -109,40 +118,52 @@ void MixValues(const HeadRows<Stored>& values, Visible visible, const Floats* sc
   }
 }
 
+// Writes one group of queries as [feature][stride].
+inline void ReadQueries(const Head& head, int64_t first, int64_t width, Floats* queries,
+                        int stride) {
+  const float* lines[kLanes];
+  for (int q = 0; q < kLanes; ++q) lines[q] = head.Query(first + q);
+  for (int64_t i = 0; i < width; i += kLanes) Transpose(lines, i, queries + i * stride, stride);
+}
+
+// The reverse, dividing each query's output by its total weight.
+inline void WriteOutputs(const Head& head, int64_t first, int64_t width, const Floats* mixed,
+                         int stride, Floats totals) {
+  for (int64_t i = 0; i < width; i += kLanes) {
+    const float* lines[kLanes];
+    for (int f = 0; f < kLanes; ++f) {
+      lines[f] = reinterpret_cast<const float*>(mixed + (i + f) * stride);
+    }
+    Floats outputs[kLanes];
+    Transpose(lines, 0, outputs, 1);
+    for (int64_t q = 0; q < std::min<int64_t>(kLanes, head.queries - first); ++q) {
+      Store(head.Output(first + q) + i, outputs[q] * (1 / Divisor(totals[q])));
+    }
+  }
+}
+
 // Attends with up to kVectors groups of a head's queries, from `first_group` on.
-template <typename Stored, int kVectors = kQueryVectors>
-void AttendTile(const AttentionArguments& a, int64_t input, int64_t head_index,
+template <int kVectors = kQueryVectors>
+void AttendTile(const AttentionArguments& a, ChunkReader read, int64_t head_index,
                 int64_t first_group) {
   if constexpr (kVectors > 1) {
     if (a.groups - first_group < kVectors) {
-      return AttendTile<Stored, kVectors - 1>(a, input, head_index, first_group);
+      return AttendTile<kVectors - 1>(a, read, head_index, first_group);
     }
   }
-  const Head<Stored> head(a, input, head_index, first_group, a.width);
+  const Head head(a, head_index, first_group);
   const Visible visible = FindVisible<kVectors, kLanes>(head.mask, a.keys);
 
   static thread_local Scratch scratch;
   Floats* queries = scratch.Reserve<Floats>((2 * a.width + a.keys + kAtOnce) * kVectors);
   Floats *mixed = queries + a.width * kVectors, *scores = mixed + a.width * kVectors;
-
-  const float scale = 1 / std::sqrt(float(a.width));
-  for (int v = 0; v < kVectors && visible.count; ++v) {
-    for (int64_t i = 0; i < a.width; i += kLanes) {
-      Transpose([&](int q) { return Load(head.Query(v * kLanes + q) + i) * scale; },
-                [&](int f, Floats feature) { queries[(i + f) * kVectors + v] = feature; });
-    }
-  }
   Floats largest[kVectors], totals[kVectors];
-  ScoreKeys<kVectors>(head, queries, visible, scores, largest);
-  MixValues<kVectors>(head.values, visible, scores, largest, mixed, totals);
+
+  for (int v = 0; v < kVectors; ++v) ReadQueries(head, v * kLanes, a.width, queries + v, kVectors);
+  ScoreKeys<kVectors>(a, read, head, queries, visible, scores, largest);
+  MixValues<kVectors>(a, read, head, visible, scores, largest, mixed, totals);
   for (int v = 0; v < kVectors; ++v) {
-    for (int64_t i = 0; i < a.width; i += kLanes) {
-      Transpose([&](int f) { return mixed[(i + f) * kVectors + v]; },
-                [&](int q, Floats features) {
-                  if (v * kLanes + q >= head.queries) return;
-                  Store(head.Output(v * kLanes + q) + i, features * (1 / Divisor(totals[v][q])));
-                });
-    }
+    WriteOutputs(head, v * kLanes, a.width, mixed + v, kVectors, totals[v]);
   }
 }
 

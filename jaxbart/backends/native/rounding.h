@@ -10,6 +10,7 @@ namespace jaxbart {
 
 constexpr int kBlock = 64;  // Inputs that are rotated together.
 constexpr int kBlockVectors = kBlock / kLanes;
+constexpr float kGain = 8;  // The rotation here is not normalised, and scales make up for that.
 
 template <int kDistance>
 constexpr int SecondOfPair(int lane) {
@@ -27,9 +28,9 @@ inline Floats RotateLanes(Floats v) {
   }
 }
 
-// Writes a block times the Hadamard matrix of ±1, which is 8 times the normalised one. Returns the
+// Writes a block times the Hadamard matrix of ±1. Returns the
 // bits of the largest magnitude in each lane: they compare as the magnitudes do, with NaN on top.
-inline Integers RotateBlock(const float* block, Floats* rotated) {
+inline Integers RotateBlock(const float* block, float* rotated) {
   Floats v[kBlockVectors];
   UNROLLED for (int i = 0; i < kBlockVectors; ++i) v[i] = RotateLanes(Load(block + i * kLanes));
   UNROLLED for (int stage = 0; stage < std::countr_zero(unsigned(kBlockVectors)); ++stage) {
@@ -43,7 +44,7 @@ inline Integers RotateBlock(const float* block, Floats* rotated) {
   }
   Integers peak = {};
   UNROLLED for (int i = 0; i < kBlockVectors; ++i) {
-    rotated[i] = v[i];
+    Store(rotated + i * kLanes, v[i]);
     peak = Max(peak, Integers(Abs(v[i])));
   }
   return peak;
@@ -53,30 +54,44 @@ inline float LargestMagnitude(Integers peak) {
   return std::max(Floats(Reduce(Max, peak))[0], 1e-30f);
 }
 
-inline void RoundBlock(const Floats* rotated, float factor, int8_t* bytes) {
+inline void RoundBlock(const float* block, float factor, int8_t* bytes) {
   UNROLLED for (int i = 0; i < kBlockVectors; i += 4) {
-    auto round = [&](int j) { return Round(rotated[i + j] * factor); };
+    auto round = [&](int j) { return Round(Load(block + (i + j) * kLanes) * factor); };
     Store(bytes + i * kLanes, NarrowToBytes(round(0), round(1), round(2), round(3)));
   }
 }
 
 // A row after rotating, in this thread's working memory.
 struct RotatedRow {
-  Floats* values;
+  float* values;
   Integers* peaks;  // Of each block.
   float largest;
 
-  RotatedRow(const float* row, int64_t blocks) {
+  RotatedRow(const float* row, int64_t width) {
+    const int64_t blocks = width / kBlock;
     static thread_local Scratch scratch;
-    values = scratch.Reserve<Floats>(blocks * (kBlockVectors + 1));
-    peaks = reinterpret_cast<Integers*>(values + blocks * kBlockVectors);
+    values = scratch.Reserve<float>(width + blocks * kLanes);
+    peaks = reinterpret_cast<Integers*>(values + width);
     Integers peak = {};
     for (int64_t b = 0; b < blocks; ++b) {
-      peak = Max(peak, peaks[b] = RotateBlock(row + b * kBlock, values + b * kBlockVectors));
+      peak = Max(peak, peaks[b] = RotateBlock(row + b * kBlock, values + b * kBlock));
     }
     largest = LargestMagnitude(peak);
   }
 };
+
+// Rounds a weight's row, a key or a value to 8 bits, and returns its scale.
+inline float Quantize(const float* row, int64_t width, int8_t* bytes) {
+  Integers peak = {};
+  for (int64_t i = 0; i < width; i += kLanes) peak = Max(peak, Integers(Abs(Load(row + i))));
+  const float largest = LargestMagnitude(peak);
+  for (int64_t i = 0; i < width; i += kBlock) RoundBlock(row + i, 127 / largest, bytes + i);
+  return largest / 127;
+}
+
+inline float QuantizeRotated(const float* row, int64_t width, int8_t* bytes) {
+  return Quantize(RotatedRow(row, width).values, width, bytes) / kGain;
+}
 
 // One block of each of a tile's rows. A rotated input is about byte * multiplier * its row's scale.
 // Multipliers are 1 where bytes can use all 8 bits. Elsewhere they are small whole numbers, so a
@@ -105,8 +120,8 @@ class ByteRows {
   int32_t Excess(int64_t row) const { return excess_[row]; }
 
  private:
-  [[gnu::flatten]] void RoundRow(const float* inputs, int64_t row) {
-    const RotatedRow rotated(inputs, blocks_);
+  void RoundRow(const float* inputs, int64_t row) {
+    const RotatedRow rotated(inputs, blocks_ * kBlock);
     const float unit = rotated.largest / (kLargestInput * kLargestMultiplier);
     Integers excess = {};
     for (int64_t b = 0; b < blocks_; ++b) {
@@ -117,14 +132,14 @@ class ByteRows {
         if (share > 0) multiplier = std::ceil(share * kLargestMultiplier);
       }
       int8_t* bytes = block.bytes[row % kRows];
-      RoundBlock(rotated.values + b * kBlockVectors, 1 / (unit * multiplier), bytes);
+      RoundBlock(rotated.values + b * kBlock, 1 / (unit * multiplier), bytes);
       const Integers both_halves = Splat(block.multipliers[row % kRows] = multiplier * 0x10001);
       UNROLLED for (int i = 0; i < kBlock; i += kVectorBytes) {
         excess =
             AddByteProducts(excess, Splat(kWeightFlip), LoadAs<Integers>(bytes + i), both_halves);
       }
     }
-    scales_[row] = unit / 8;
+    scales_[row] = unit / kGain;
     excess_[row] = Reduce(Add, excess)[0];
   }
 

@@ -7,26 +7,32 @@
 
 namespace jaxbart {
 
-// Layer norm of `x` plus any `residual`; without `centre`, its root-mean-square form.
-// `width` is a multiple of kLanes, and `residual` and `bias` may be null.
-inline void NormalizeRow(const float* x, const float* residual, const float* scale,
-                         const float* bias, int64_t width, bool centre, float epsilon, float* y) {
+// Layer norm; without `centre`, its root-mean-square form. `width` is a multiple of kLanes, and
+// `bias` may be null.
+inline void NormalizeRow(const float* x, const float* scale, const float* bias, int64_t width,
+                         bool centre, float epsilon, float* y) {
   Floats sum = {}, squares = {};
-  for (int64_t i = 0; i < width; i += kLanes) {
-    const Floats value = residual ? Load(x + i) + Load(residual + i) : Load(x + i);
-    Store(y + i, value);
-    sum += value;
-  }
+  for (int64_t i = 0; i < width; i += kLanes) sum += Load(x + i);
   const float mean = centre ? Reduce(Add, sum)[0] / width : 0;
   for (int64_t i = 0; i < width; i += kLanes) {
-    const Floats centred = Load(y + i) - mean;
+    const Floats centred = Load(x + i) - mean;
     squares = MultiplyAdd(centred, centred, squares);
   }
   const float factor = 1 / std::sqrt(Reduce(Add, squares)[0] / width + epsilon);
   for (int64_t i = 0; i < width; i += kLanes) {
-    const Floats scaled = (Load(y + i) - mean) * factor * Load(scale + i);
+    const Floats scaled = (Load(x + i) - mean) * factor * Load(scale + i);
     Store(y + i, bias ? scaled + Load(bias + i) : scaled);
   }
+}
+
+// Returns whether no value was changed. `size` is a multiple of kLanes.
+inline bool NarrowToFloat16(const float* x, int64_t size, Float16* narrow) {
+  Integers changed = {};
+  for (int64_t i = 0; i < size; i += kLanes) {
+    StoreAsFloat16(narrow + i, Load(x + i));
+    changed |= Load(narrow + i) != Load(x + i);
+  }
+  return Reduce(Add, changed)[0] == 0;
 }
 
 // ln Σ e^x.

@@ -69,13 +69,14 @@ inline void StoreUpTo(float* place, int64_t count, Floats values) {
 // Lane i of the result is lane kSource(i) of `a` followed by `b`.
 template <int (*kSource)(int), typename Vector>
 inline Vector Shuffle(Vector a, Vector b) {
-  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) -> Vector {
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>)->Vector {
 #ifdef __clang__
     return __builtin_shufflevector(a, b, kSource(kLane)...);
 #else
     return __builtin_shuffle(a, b, Integers{kSource(kLane)...});
 #endif
-  }(std::make_integer_sequence<int, kLanes>());
+  }
+  (std::make_integer_sequence<int, kLanes>());
 }
 
 template <int kDistance>
@@ -126,18 +127,15 @@ inline void LoadColumns(const char* const* lines, int64_t offset, Integers colum
   columns[3] = Shuffle<InFours<2, 3, 6, 7>>(c, d);
 }
 
-// Transposes the kLanes vectors that `row_at` gives, and hands each column to `take`.
-[[gnu::always_inline]] inline void Transpose(auto row_at, auto take) {
-  Floats square[kLanes];
-  const char* lines[kLanes];
-  UNROLLED for (int i = 0; i < kLanes; ++i) {
-    square[i] = row_at(i);
-    lines[i] = reinterpret_cast<const char*>(square + i);
-  }
+// Transposes a square: a vector from each of kLanes lines, `offset` floats in. Column j goes to
+// columns[j * stride].
+[[gnu::noinline]] inline void Transpose(const float* const* lines, int64_t offset, Floats* columns,
+                                        int64_t stride) {
   UNROLLED for (int first = 0; first < kLanes; first += 4) {
-    Integers columns[4];
-    LoadColumns(lines, first * sizeof(float), columns);
-    UNROLLED for (int j = 0; j < 4; ++j) take(first + j, Floats(columns[j]));
+    Integers four[4];
+    LoadColumns(reinterpret_cast<const char* const*>(lines), (offset + first) * sizeof(float),
+                four);
+    UNROLLED for (int j = 0; j < 4; ++j) columns[(first + j) * stride] = Floats(four[j]);
   }
 }
 

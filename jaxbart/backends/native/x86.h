@@ -55,10 +55,15 @@ inline Integers WidenInt8(const void* place) {
   return Integers(WIDE(cvtepi8_epi32)(LoadBits<__m128i, kLanes>(place)));
 }
 
+inline void StoreAsFloat16(void* place, Floats values) {
+  const HalfBits narrow = WIDE(cvtps_ph)(values, _MM_FROUND_TO_NEAREST_INT);
+  std::memcpy(place, &narrow, sizeof(narrow));
+}
+
 // Four vectors of small integers as one vector of bytes, in order.
 inline Integers NarrowToBytes(Integers a, Integers b, Integers c, Integers d) {
-  const Bits bytes = WIDE(packs_epi16)(WIDE(packs_epi32)(Bits(a), Bits(b)),
-                                       WIDE(packs_epi32)(Bits(c), Bits(d)));
+  const Bits bytes =
+      WIDE(packs_epi16)(WIDE(packs_epi32)(Bits(a), Bits(b)), WIDE(packs_epi32)(Bits(c), Bits(d)));
 #ifdef __AVX512F__
   const Integers order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
   return Integers(_mm512_permutexvar_epi32(Bits(order), bytes));
