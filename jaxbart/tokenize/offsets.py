@@ -30,7 +30,9 @@ def token_offsets(tokenizer: Tokenizer, text: str, ids: Sequence[int]) -> list[S
     pieces = list(tokenizer.pieces(ids))
     offsets, cursor, last_end = list[Span](), 0, 0
     for index, piece in enumerate(pieces):
-        if piece is None:
+        if piece is None and origins[cursor] < last_end:  # It is part of a character such as ½.
+            span, cursor = (origins[cursor], last_end), cursor + 1
+        elif piece is None:
             span = _unknown_span(tokenizer, text, last_end)
             cursor = max(cursor, bisect_left(origins, span[1]))
         elif wanted := "".join(map(_fold, piece)):
@@ -38,7 +40,7 @@ def token_offsets(tokenizer: Tokenizer, text: str, ids: Sequence[int]) -> list[S
             following = pieces[index + 1] if index + 1 < len(pieces) else " "
             # Accents belong to the letter before them, unless the next token may spell them.
             if following and not _is_mark(_fold(following[0]), 0):
-                while _is_mark(letters, cursor):
+                while _is_mark(letters, cursor) and _is_accent_on(text, origins, cursor):
                     cursor += 1
             span = origins[start], origins[cursor - 1] + 1 if cursor > start else origins[start]
         else:
@@ -47,6 +49,12 @@ def token_offsets(tokenizer: Tokenizer, text: str, ids: Sequence[int]) -> list[S
         offsets.append(span)
         last_end = span[1]
     return offsets + [(last_end, last_end)] * (len(ids) - len(offsets))
+
+
+def _is_accent_on(text: str, origins: Sequence[int], cursor: int) -> bool:
+    """Whether the mark at `cursor` is on the letter before it, and is no symbol of its own."""
+    before, place = origins[cursor - 1], origins[cursor]
+    return place == before or (place == before + 1 and _is_mark(text, place))
 
 
 def _match(letters: str, cursor: int, wanted: str) -> Span:
@@ -71,19 +79,33 @@ def _unknown_span(tokenizer: Tokenizer, text: str, start: int) -> Span:
 
     def visible(part: str) -> list[str | None]:
         pieces = tokenizer.pieces(tokenizer.text_ids(part, warn=False))
-        return [piece for piece in pieces if piece is None or piece.strip()]
+        return [piece for piece in pieces if piece is None or any(map(_fold, piece))]
 
-    while start < len(text) and not visible(text[start]):
-        start += 1
+    def after(place: int) -> int:
+        """The end of the character at `place`, with its accents."""
+        while _is_mark(text, place + 1):
+            place += 1
+        return min(place + 1, len(text))
+
+    while start < len(text) and not visible(text[start : after(start)]):
+        start = after(start)
     end = start
-    while end < len(text) and not _ends_word(text[end]):
+    # Looking for the word's end after each of its many unknown characters would take too long.
+    begins_word = start == 0 or not text[start - 1].isalnum() or _ends_word(text[start - 1])
+    while begins_word and end < len(text) and not _ends_word(text[end]):
         end += 1
     if visible(text[start:end]) != [None]:
-        end = start + (visible(text[start : start + 1]) == [None])
+        first = visible(text[start : after(start)])
+        end = (
+            after(start)
+            if first == [None]
+            else start + (visible(text[start : start + 1]) == [None])
+        )
+    last = start
     while start < end < len(text) and not text[end].isspace():
-        if visible(text[end - 1 : end + 1]) != [None]:
+        if not visible(text[end : after(end)]) == visible(text[last : after(end)]) == [None]:
             break
-        end += 1
+        last, end = end, after(end)
     return start, end
 
 

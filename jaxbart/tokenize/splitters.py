@@ -8,9 +8,11 @@ from typing import Any, Protocol
 
 import tokenizers
 
+from jaxbart.errors import JaxbartError
 from jaxbart.tokenize.added_tokens import AddedToken
 
 Description = dict[str, Any]  # The content of a `tokenizer.json`.
+_HUGE_WORD = re.compile(r"(?<![A-Za-z0-9])([A-Za-z0-9]{1000})[A-Za-z0-9]+([A-Za-z0-9]{1000})")
 
 
 class Splitter(Protocol):
@@ -41,7 +43,13 @@ class Compiled:
             raise ValueError(str(error)) from None
         self._is_version_1, self._special_tokens = hasattr(library, "compile"), special_tokens
         if self._is_version_1:
-            library = library.compile()
+            try:
+                library = library.compile()
+            except ValueError as error:
+                raise JaxbartError(
+                    f"tokenizers {tokenizers.__version__} refuses it ({error}); save it again, or "
+                    "install tokenizers 0.23."
+                ) from None
         else:
             library.encode_special_tokens = not special_tokens
         self.library = library
@@ -68,6 +76,12 @@ class DescribedSplitter:
     def __init__(self, description: Description, control_ids: Collection[int]) -> None:
         self._stored, self._control_ids = json.dumps(description), control_ids
         self.plain = Compiled(_hide(description, control_ids), special_tokens=False)
+        # WordPiece calls a long word unknown whatever is in it, so its middle need not be read.
+        self._skips_huge_words = (
+            (description.get("pre_tokenizer") or {}).get("type") == "BertPreTokenizer"
+            and description["model"].get("max_input_chars_per_word", 2000) < 2000
+            and not any(token["content"].isalnum() for token in description["added_tokens"])
+        )
 
     @cached_property
     def _special(self) -> Compiled:
@@ -78,6 +92,8 @@ class DescribedSplitter:
         return self.plain.library.get_vocab_size()
 
     def ids(self, text: str, special_tokens: bool) -> list[int]:
+        if self._skips_huge_words and len(text) > 2000:
+            text = _HUGE_WORD.sub(r"\1\2", text)
         return list((self._special if special_tokens else self.plain).encode(text).ids)
 
     def text(self, ids: Sequence[int]) -> str:

@@ -16,10 +16,11 @@ LONG_WORD = "the" * 700
     [
         ("bert", "The  TÍDE 東 mi\u0301ll", ["The", "TÍDE", "東", "mi\u0301ll"]),
         ("bert", f"the {LONG_WORD} the 東京 mill", ["the", LONG_WORD, "the", "東", "京", "mill"]),
+        ("bert", "the \u00b4 the ½ mill", ["the", "\u00b4", "the", "½", "mill"]),
         ("bart", "é 🙂z", ["é", "é", "", "🙂", "🙂", "🙂", "🙂", "z"]),
         ("t5", "theÉÉe 東京 the", ["the", "ÉÉ", "e", "", "東京", "the"]),
     ],
-    ids=["accents", "long word", "bytes", "unknown characters"],
+    ids=["accents", "long word", "symbols", "bytes", "unknown characters"],
 )
 def test_offsets_survive_case_accents_unknown_tokens_and_split_characters(name, text, spans):
     offsets = token_offsets(TOKENIZERS[name], text, TOKENIZERS[name].text_ids(text))

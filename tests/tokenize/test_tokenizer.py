@@ -98,3 +98,9 @@ def test_buckets_hold_their_source_and_are_few(cheap, count):
     buckets = {n: source_bucket(n, 1024, padding_is_cheap=cheap) for n in range(1, 1025)}
     assert all(length <= bucket <= 1024 for length, bucket in buckets.items())
     assert len(set(buckets.values())) == count
+
+
+def test_word_piece_finds_a_huge_word_unknown_and_keeps_its_neighbours():
+    tokenizer = read_tokenizer(FAMILIES / "bert")
+    ids = tokenizer.text_ids(f"the {'mill' * 10_000}.the")
+    assert list(map(tokenizer.name, ids)) == ["the", "[UNK]", ".", "the"]
