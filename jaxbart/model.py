@@ -14,7 +14,7 @@ from jaxtyping import Float
 from jaxbart.analysis.trace import Trace, trace
 from jaxbart.config import Config, Precision
 from jaxbart.decoding import Options
-from jaxbart.engine.weights import precision_of
+from jaxbart.engine.weights import Sharding, precision_of
 from jaxbart.errors import JaxbartError, require, require_choice, require_integer
 from jaxbart.functional import init
 from jaxbart.functional.params import Params
@@ -25,15 +25,16 @@ from jaxbart.tasks import arguments
 from jaxbart.tasks.answer import Answer, Answerer
 from jaxbart.tasks.arrivals import in_bursts
 from jaxbart.tasks.classify import Classification, Classifier
-from jaxbart.tasks.documents import generation_task
+from jaxbart.tasks.documents import generation_task, streaming_task
 from jaxbart.tasks.embed import Embedder
 from jaxbart.tasks.fill_mask import Filling, MaskFiller
-from jaxbart.tasks.generation import Streaming, options_for
+from jaxbart.tasks.generation import options_for
 from jaxbart.tasks.results import Result
 from jaxbart.tasks.runtime import SUMMARIES, Runtime
 from jaxbart.tasks.score import Likelihood, Scorer
 from jaxbart.tasks.sources import CUT_OR_REFUSE, Long, Source, prompt_ids, source_parts
 from jaxbart.tasks.task import configured, prepared, run_all
+from jaxbart.tasks.translate import Translator
 from jaxbart.tokenize.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ def load(
     precision: Precision = "float32",
     revision: str | None = None,
     subfolder: str | None = None,
+    sharding: Sharding = "data",
     module: "Transformer | None" = None,
 ) -> "Model":
     """Load a checkpoint from the Hugging Face Hub, by name, or from a folder.
@@ -58,13 +60,15 @@ def load(
             and faster.
         revision: a branch, tag or commit on the Hub.
         subfolder: where in the repository or folder the checkpoint is.
+        sharding: with several devices, "data" gives each a copy of the model and some of the
+            inputs; "tensor" divides the model among them, for one too large for a device.
         module: put the weights into this module, which you built as it was when it was saved.
     """
     if module is None:
-        return Model(Runtime.load(model, precision, revision, subfolder))
+        return Model(Runtime.load(model, precision, revision, subfolder, sharding))
     _check_module(module)
     require(precision == "float32", "With a module, precision", precision, "left out")
-    return Model(Runtime(restore_module(module, model, revision, subfolder)))
+    return Model(Runtime(restore_module(module, model, revision, subfolder), sharding))
 
 
 def from_module(module: "Transformer", *, like: "Model | None" = None) -> "Model":
@@ -184,6 +188,17 @@ class Model:
         settings: Any = {"task": SUMMARIES, "long": "chunk", **options}
         return self.generate(texts, **settings)
 
+    def translate(
+        self, texts: str | Iterable[str], **options: Unpack[arguments.TranslateArguments]
+    ) -> list[Result]:
+        """Translate each text sentence by sentence, and keep its paragraphs and lines.
+
+        `source_language` and `target_language` are codes such as "en", needed only where the
+        model knows several.
+        """
+        runtime, settings = self._split(options)
+        return run_all(Translator(runtime, **settings), texts)
+
     def iter_generate(
         self, texts: str | Iterable[Source], **options: Unpack[arguments.GenerateArguments]
     ) -> Iterator[Result]:
@@ -203,7 +218,7 @@ class Model:
     def stream(self, text: Source, **options: Unpack[arguments.GenerateArguments]) -> Iterator[str]:
         """Pieces of one greedy or sampled text as they are generated."""
         runtime, settings = self._split(options)
-        generation = Streaming(runtime, **settings)
+        generation = streaming_task(runtime, **settings)
         return generation.stream(generation.prepare(text, "The text"))
 
     def fill_mask(

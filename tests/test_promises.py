@@ -1,13 +1,11 @@
 """A program written against a release keeps working."""
 
-import json
-
 import pytest
 
 from tests.fixtures import make_promises
-from tests.support import FIXTURES, python
+from tests.support import ROOT, python, reference
 
-RELEASES = {path.stem: json.loads(path.read_text()) for path in FIXTURES.glob("promises/*.json")}
+RELEASES = {name: reference(f"promises/{name}.json") for name in ["0e72888"]}
 releases = pytest.mark.parametrize("release", sorted(RELEASES))
 
 
@@ -70,6 +68,6 @@ def test_commands_flags_and_their_choices_remain(release):
 def test_a_broken_flax_names_the_versions_to_install(tmp_path):
     (tmp_path / "flax.py").write_text("raise ImportError('cannot import name mutable_array')")
     script = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import jaxbart.nn"
-    pinned = (FIXTURES.parent.parent / "requirements.txt").read_text().split()
+    pinned = (ROOT / "requirements.txt").read_text().split()
     pair = [next(x for x in pinned if x.startswith(name)) for name in ("jax==", "flax==")]
     assert python("-c", script).stderr.endswith(f"pip install {' '.join(pair)}\n")

@@ -35,7 +35,7 @@ class Batch:
                 slots=shape.slots,
                 source_room=shape.source_room,
             )
-        self._state = jax.device_put(state, replica.device)
+        self._state = replica.commit(state)
 
     @property
     def tickets(self) -> list[Ticket]:

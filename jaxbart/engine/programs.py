@@ -21,6 +21,7 @@ from jaxbart.functional.backend import Backend
 from jaxbart.functional.decoder import DecoderCache, decode, init_decoder_cache
 from jaxbart.functional.network import MemoryProjection, Weights
 from jaxbart.functional.transformer import encode
+from jaxbart.sharding import divide_by_heads
 
 
 class Progress(NamedTuple):
@@ -41,7 +42,8 @@ def step(
     )
 
 
-@partial(jax.jit, static_argnames=("config", "slots", "source_room"))
+# It reads no weight, but where they are says where the caches go.
+@partial(jax.jit, static_argnames=("config", "slots", "source_room"), keep_unused=True)
 def empty_state(
     params: Weights, backend: Backend, plan: Plan, *, config: Config, slots: int, source_room: int
 ) -> loop.State:
@@ -53,6 +55,7 @@ def empty_state(
         )
 
     cache = jax.tree.map(jnp.zeros_like, jax.eval_shape(cache_for_any_source))
+    cache = divide_by_heads(cache, params)
     plans = jax.vmap(lambda: plan, axis_size=slots)()
     source = jnp.full((slots, config.max_position_embeddings), NO_TOKEN, jnp.int32)
     return loop.begin(plans, cache, source, jax.random.split(jax.random.key(0), slots))

@@ -127,5 +127,6 @@ def _check_memory(replica: Replica, shape: Shape, plan: Plan) -> None:
     config, itemsize = replica.config, 4 if precision_of(replica.params) == "float32" else 2
     cached = (plan.slots + shape.source_room) * config.stack("decoder").cached_per_token * itemsize
     logits = plan.beams * plan.depth * config.vocab_size * 4
+    needed = shape.slots * (cached // replica.shards + logits)
     remedy = "lower batch_size, num_beams or the maximum length"
-    require_memory(shape.slots * (cached + logits), replica.device, "This batch", remedy)
+    require_memory(needed, replica.device, "This batch", remedy)

@@ -18,6 +18,7 @@ from jaxbart.errors import JaxbartError
 from jaxbart.functional.backend import Backend
 from jaxbart.functional.decoder import DecoderCache, init_decoder_cache
 from jaxbart.functional.heads import token_logits
+from jaxbart.functional.meshes import on_any_mesh
 from jaxbart.functional.network import Weights
 from jaxbart.functional.transformer import Tokens, embed_tokens, encode, final_states, given_tokens
 
@@ -30,6 +31,7 @@ class _Inputs(NamedTuple):
     prompt_embeds: Float[Array, "batch prompt model"] | None
 
 
+@on_any_mesh
 def generate_tokens(
     params: Weights,
     source_ids: Int[Array, "batch source"] | None,

@@ -13,6 +13,7 @@ from jaxbart.functional.cache import Cache
 from jaxbart.functional.checks import check_vectors
 from jaxbart.functional.heads import token_logits
 from jaxbart.functional.masks import Mask
+from jaxbart.functional.meshes import on_any_mesh
 from jaxbart.functional.network import Weights
 from jaxbart.functional.transformer import project_memories, run_stack
 
@@ -23,6 +24,7 @@ class DecoderCache(NamedTuple):
     source_mask: Bool[Array, "batch source"]
 
 
+@on_any_mesh
 def init_decoder_cache(
     params: Weights,
     config: Config,
@@ -62,6 +64,7 @@ def init_decoder_cache(
     return cache._replace(own=own)
 
 
+@on_any_mesh
 def decoder_step(
     params: Weights,
     config: Config,

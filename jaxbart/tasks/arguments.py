@@ -61,6 +61,16 @@ class SummarizeArguments(GenerateArguments, total=False):
     merge: Literal["join", "summary"]
 
 
+class Languages(TypedDict, total=False):
+    source_language: str | None
+    target_language: str | None
+
+
+class TranslateArguments(TaskArguments, DecodingArguments, Languages, total=False):
+    seed: int | None
+    drafts: bool | None
+
+
 class FillMaskArguments(TaskArguments, total=False):
     top_k: int
 
@@ -85,6 +95,6 @@ class EmbedArguments(TaskArguments, total=False):
     long: Long
 
 
-class ScoreArguments(TaskArguments, total=False):
+class ScoreArguments(TaskArguments, Languages, total=False):
     task: str | None
     long: Long

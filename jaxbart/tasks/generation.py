@@ -70,7 +70,6 @@ class Generation:
         if batch_size is None:
             batch_size = profile_for(jax.default_backend()).batch_size
         self._batch_size, self._long, self._drafts = checked_batch_size(batch_size), long, drafts
-        self._is_summary = task == SUMMARIES
         self._prefix = runtime.source_prefix(task)
         self._prompt_ending: Sequence[int] = ()
         if not runtime.config.has_encoder:
@@ -96,9 +95,9 @@ class Generation:
     def run(self, items: Iterable[Parts]) -> Iterator[Result]:
         ahead, behind = itertools.tee(zip(items, self._numbers, strict=False))
         results = self.decode(self.request(ids, number) for parts, number in ahead for ids in parts)
-        for parts, number in behind:
+        for parts, _ in behind:
             found = list(itertools.islice(results, len(parts)))
-            yield found[0] if len(parts) == 1 else self._merge(found, number)
+            yield found[0] if len(parts) == 1 else join_results(found)
 
     def decode(self, requests: Iterable[Request]) -> Iterator[Result]:
         """Each request's result, as soon as it and all earlier ones are ready."""
@@ -125,17 +124,6 @@ class Generation:
             prompt = len(options.prompt if self._runtime.config.has_encoder else request.ids)
             forced_end = options.upper_bound.given(prompt) - prompt
         return read_result(sequences, self._runtime.optional_tokenizer, forced_end)
-
-    def _merge(self, first_round: list[Result], number: int) -> Result:
-        """Join the parts. Summaries that together overflow the window are summarised in turn."""
-        merged = join_results(first_round)
-        while self._is_summary and merged.text:
-            parts = self.prepare(merged.text, "The parts' summaries")
-            # Unless each round halves the text, time would not be linear, or even finite.
-            if not 1 < len(parts) <= len(merged.parts) / 2:
-                break
-            merged = join_results(list(self.decode(self.request(ids, number) for ids in parts)))
-        return replace(merged, parts=tuple(first_round))
 
 
 class Streaming(Generation):

@@ -9,7 +9,7 @@ import jax
 from jaxbart.backends import reads_float16
 from jaxbart.config import Head, Precision
 from jaxbart.engine.scheduler import Engine
-from jaxbart.engine.weights import Replica, WeightStore
+from jaxbart.engine.weights import Replica, Sharding, WeightStore, loading_for
 from jaxbart.errors import JaxbartError, require_choice
 from jaxbart.hub.checkpoint import Checkpoint, read_checkpoint, require_tokenizer
 from jaxbart.hub.modules import holds_a_module
@@ -34,10 +34,10 @@ _TASKS: dict[Head, str] = {
 
 
 class Runtime:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, sharding: Sharding = "data") -> None:
         self.settings, self.config = checkpoint.settings, checkpoint.settings.config
         self.optional_tokenizer = checkpoint.tokenizer
-        self.weights = WeightStore(checkpoint.params, self.config)
+        self.weights = WeightStore(checkpoint.params, self.config, sharding)
         self.engine = Engine(self.weights)
 
     @staticmethod
@@ -46,6 +46,7 @@ class Runtime:
         precision: Precision,
         revision: str | None,
         subfolder: str | None = None,
+        sharding: Sharding = "data",
     ) -> "Runtime":
         require_choice("precision", precision, get_args(Precision))
         if holds_a_module(model, subfolder):
@@ -54,9 +55,11 @@ class Runtime:
                 "module in Python, and pass it as jaxbart.load(folder, module=module)."
             )
         compact = reads_float16(jax.default_backend())
-        return Runtime(
-            read_checkpoint(model, revision, precision, subfolder=subfolder, compact=compact)
-        )
+        with loading_for(sharding):
+            found = read_checkpoint(
+                model, revision, precision, subfolder=subfolder, compact=compact
+            )
+        return Runtime(found, sharding)
 
     @property
     def tokenizer(self) -> Tokenizer:

@@ -167,7 +167,7 @@ def test_a_changed_module_saves_and_restores_into_one_built_alike(stock, tmp_pat
     fresh = jax.tree.map(jnp.zeros_like, module)
     jaxbart.load(tmp_path / "saved", module=fresh)
     assert same_params(nnx.state(fresh), nnx.state(module))
-    with pytest.raises(JaxbartError, match="layers of your own.*module=module"):
+    with pytest.raises(JaxbartError, match=r"layers of your own.*module=module"):
         jaxbart.load(tmp_path / "saved")
     with pytest.raises(JaxbartError, match=r"query_key_value\.\w+.* absent"):
         jaxbart.load(tmp_path / "saved", module=nnx.clone(stock.module))
