@@ -11,17 +11,21 @@ from typing import Any
 from jaxbart import JaxbartError
 from jaxbart.files.records import read_records
 from jaxbart.files.rows import Field
-from jaxbart.training.logs import read_metrics
+from jaxbart.training.history import read_metrics
 
 HERE = Path(__file__).parent
 
 
-def folders(description: str | None, name: str) -> tuple[Path, Path]:
-    """Where the data is, and where the work goes."""
+def parser_for(description: str | None, name: str) -> argparse.ArgumentParser:
+    """Takes where the `data` is, and where the work goes `out` to."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("data", type=Path, help="the folder of the data files")
     parser.add_argument("--out", type=Path, default=Path("results", name))
-    arguments = parser.parse_args()
+    return parser
+
+
+def folders(description: str | None, name: str) -> tuple[Path, Path]:
+    arguments = parser_for(description, name).parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
     return arguments.data, arguments.out
 

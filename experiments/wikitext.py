@@ -15,10 +15,10 @@ from benchmarks.machine import describe_cpu
 from benchmarks.report import Table, report
 from experiments.commands import folders, train
 from jaxbart.hub.checkpoint import read_checkpoint, require_tokenizer
-from jaxbart.recipe import NOISES
 from jaxbart.training import loss, seq2seq_batch
-from jaxbart.training.logs import read_metrics
-from jaxbart.training.objectives import Denoise
+from jaxbart.training.history import read_metrics
+from jaxbart.training.objectives.unlabelled import Denoise
+from jaxbart.training.recipe import BART_NOISES
 from jaxbart.training.run import Run
 
 DEFAULT = "permutation,infilling"
@@ -41,7 +41,8 @@ def measure(run: Run, test: Path) -> dict[str, Any]:
     objective = Denoise(run.recipe(), model.settings, tokenizer)
 
     def draw(path: Path) -> list[list[list[int]]]:
-        stored = ({k: np.array(x) for k, x in row.items()} for row in objective.stored([str(path)]))
+        rows = objective.stored(objective.records(objective.recipe, [str(path)]), str(path))
+        stored = ({name: np.array(ids) for name, ids in row.items()} for row in rows)
         examples = [objective.drawn(each, random) for each in stored]
         return [[list(x[name]) for x in examples] for name in ("source", "labels")]
 
@@ -66,7 +67,7 @@ def main() -> None:
     training, valid, test = split(data / "wikitext2.txt", out)
     figure, table = Figure(figsize=(6, 3.4), layout="constrained"), Table()
     axes = figure.subplots()
-    for noise in (DEFAULT, *NOISES):
+    for noise in (DEFAULT, *BART_NOISES):
         _, minutes = train("wikitext", out / noise, train=training, valid=valid, noise=noise)
         table[noise] = measure(Run(out / noise), test) | {"minutes": minutes}
         print(table[noise], flush=True)

@@ -2,7 +2,9 @@
 
 import ctypes
 import functools
+import importlib.util
 import mmap
+import os
 import platform
 import threading
 import time
@@ -26,8 +28,9 @@ def reuse_freed_memory() -> None:
 
     XLA allocates a step's activations anew each time, and faulting their pages in again can take a
     third of a CPU's train step. It affects the whole process, so only the command line calls it.
+    Where an accelerator does the work, nothing is changed.
     """
-    if platform.libc_ver()[0] == "glibc" and _PAGE_COUNTS.exists():
+    if platform.libc_ver()[0] == "glibc" and _PAGE_COUNTS.exists() and computes_on_cpu():
         for option, value in ((_M_ARENA_MAX, 1), (_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1)):
             ctypes.CDLL(None).mallopt(option, value)
         import jax  # Only now, and not for `--help`.
@@ -35,6 +38,13 @@ def reuse_freed_memory() -> None:
         # Or a step would often take its block just before the last step had freed its own.
         jax.config.update("jax_cpu_enable_async_dispatch", False)
         threading.Thread(target=_release_while_growing, daemon=True).start()
+
+
+def computes_on_cpu() -> bool:
+    """Told without asking JAX, which would start its threads."""
+    if chosen := os.environ.get("JAX_PLATFORMS"):
+        return chosen.partition(",")[0].strip().lower() == "cpu"
+    return not any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
 
 
 def _release_while_growing() -> None:

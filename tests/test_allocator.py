@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+from jaxbart import allocator
+
 # The last block is too large for the holes that the others left, which small ones keep apart.
 ABANDON_BLOCKS = """
 import time
@@ -28,3 +30,15 @@ else:
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is tuned")
 def test_blocks_that_cannot_be_reused_do_not_pile_up():
     subprocess.run([sys.executable, "-c", ABANDON_BLOCKS], check=True)
+
+
+@pytest.mark.parametrize(("platforms", "expected"), [("cpu", True), ("cuda,cpu", False)])
+def test_an_accelerators_host_is_left_alone(monkeypatch, platforms, expected):
+    monkeypatch.setenv("JAX_PLATFORMS", platforms)
+    calls = []
+    monkeypatch.setattr(allocator.platform, "libc_ver", lambda: ("glibc", ""))
+    monkeypatch.setattr(allocator.ctypes, "CDLL", calls.append)
+    assert allocator.computes_on_cpu() == expected
+    if not expected:
+        allocator.reuse_freed_memory.__wrapped__()
+        assert not calls

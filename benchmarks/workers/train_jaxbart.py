@@ -18,7 +18,7 @@ def load(model: str, precision: str, threads: int) -> Summarize:
 
     start, optimizer = read_checkpoint(model), training.adamw(5e-5)
     config, start_token = start.settings.config, start.settings.start_token
-    state = Placement(full=False).new_state(start.params, optimizer, seed=0)
+    state = Placement(config).new_state(start.params, optimizer, seed=0)
     del start
     step = jax.jit(
         partial(training.train_step, config=config, optimizer=optimizer), donate_argnums=0

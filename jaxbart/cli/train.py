@@ -1,25 +1,38 @@
 """`train` and `export`. The flags of `train` are the fields of `Recipe`."""
 
+import functools
 import inspect
 import sys
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import MISSING, fields
 from pathlib import Path
-from typing import Annotated, Any, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, get_origin
 
 import typer
 
 from jaxbart.allocator import reuse_freed_memory
-from jaxbart.cli.display import progress_bar
+from jaxbart.cli.compare import print_comparison
+from jaxbart.cli.display import one_line, progress_bar
 from jaxbart.cli.flags import panel, with_flags
 from jaxbart.cli.startup import keep_compiled_programs
 from jaxbart.errors import JaxbartError
 from jaxbart.files.text import require_readable
-from jaxbart.recipe import Recipe, plain_type, read_recipe
 from jaxbart.storage import require_unused
+from jaxbart.training.recipe import Recipe
+from jaxbart.training.recipe_files import read_recipes, takes_list
+from jaxbart.training.run import Run
+from jaxbart.training.setting import plain_type
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 _LINES_WITHOUT_TERMINAL = 20
+_EXAMPLES = {
+    "--architecture": "dropout=0.2",
+    "--keep-layers": "decoder=0,6,11",
+    "--sweep": "seed=0,1,2",
+}
 
 
 def _recipe_flags() -> Iterator[inspect.Parameter]:
@@ -40,47 +53,98 @@ def _recipe_flags() -> Iterator[inspect.Parameter]:
 @with_flags(_recipe_flags())
 def train(
     config: Annotated[str | None, typer.Argument(help="A TOML file of these settings.")] = None,
+    sweep: Annotated[
+        list[str] | None, typer.Option(help="Run each of these values in turn, as seed=0,1,2.")
+    ] = None,
     **flags: Any,
 ) -> None:
     """Pretrain or fine-tune a model. The same command again resumes the run."""
-    if "architecture" in flags:
-        flags["architecture"] = dict(map(_assignment, flags["architecture"]))
-    if "noise" in flags:
-        flags["noise"] = [name.strip() for names in flags["noise"] for name in names.split(",")]
-    recipe = read_recipe(config, flags)
-    for path in (*recipe.train, *recipe.valid):
-        require_readable(path)
+    recipes = read_recipes(config, _settings(flags, sweep or []))
+    for recipe in recipes:
+        recipe.require_start()
+        for path in (*recipe.train, *recipe.valid):
+            require_readable(path)
     reuse_freed_memory()
 
     from jaxbart.training import loop
 
     keep_compiled_programs()
-    with progress_bar() as progress:
-        bar = progress.add_task("Preparing", total=recipe.steps)
-
-        def show(metrics: dict[str, Any]) -> None:
-            step, every = metrics["step"], max(recipe.steps // _LINES_WITHOUT_TERMINAL, 1)
-            progress.update(bar, completed=step, description=f"Loss {metrics['loss']:.3f}")
-            if "valid_loss" in metrics or (progress.disable and step % every == 0):
-                names = ("loss", "valid_loss", "valid_accuracy")
-                figures = ", ".join(f"{x} {metrics[x]:.3f}" for x in names if x in metrics)
-                print(
-                    f"step {step:,} of {recipe.steps:,}: {figures} ({metrics['seconds']:,.0f} s)",
-                    file=sys.stderr,
-                )
-
-        folder = loop.train(recipe, show)
-    print(folder)
+    _mute_abandoned_writes()
+    for number, recipe in enumerate(recipes, 1):
+        if len(recipes) > 1:
+            print(f"run {number} of {len(recipes)}: {recipe.out}", file=sys.stderr)
+        with progress_bar() as progress:
+            folder = loop.train(recipe, _Display(recipe, progress).show)
+        print(folder)
+    if len(recipes) > 1 and recipes[0].process_id == 0:
+        folders = [Path(recipe.out or "") for recipe in recipes]
+        print_comparison(folders, folders[0].parent / "compare.png")
 
 
-def _assignment(text: str) -> tuple[str, Any]:
-    name, equals, value = map(str.strip, text.partition("="))
-    if not equals:
-        raise JaxbartError(f"--architecture takes NAME=VALUE, such as dropout=0.2, not {text!r}.")
+def _settings(flags: dict[str, Any], sweeps: list[str]) -> dict[str, Any]:
+    """The flags, as a TOML file would have them."""
+    settings = dict(flags)
+    for name, text in _assignments("--architecture", settings.pop("architecture", [])):
+        settings[f"architecture.{name}"] = _value(text)
+    for name, text in _assignments("--keep-layers", settings.pop("keep_layers", [])):
+        settings[f"keep_layers.{name}"] = list(map(_value, text.split(",")))
+    if "noise" in flags:
+        settings["noise"] = [name.strip() for names in flags["noise"] for name in names.split(",")]
+    for name, text in _assignments("--sweep", sweeps):
+        values = list(map(_value, text.split(",")))
+        settings[name] = [[x] for x in values] if takes_list(name) else values
+    return settings
+
+
+def _assignments(flag: str, texts: list[str]) -> Iterator[tuple[str, str]]:
+    for text in texts:
+        name, equals, value = map(str.strip, text.partition("="))
+        if not equals:
+            raise JaxbartError(f"{flag} takes NAME=VALUE, such as {_EXAMPLES[flag]}, not {text!r}.")
+        yield name.replace("-", "_"), value
+
+
+def _value(text: str) -> Any:
     try:
-        return name, tomllib.loads(f"value = {value}")["value"]
+        return tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
-        return name, value
+        return text.strip()
+
+
+def _mute_abandoned_writes() -> None:
+    """When one write of a checkpoint fails, each of the others would print a traceback."""
+    report = sys.unraisablehook
+
+    def report_others(fault: Any) -> None:
+        if str(fault.exc_value) != "Event loop is closed":
+            report(fault)
+
+    sys.unraisablehook = report_others
+
+
+class _Display:
+    def __init__(self, recipe: Recipe, progress: "Progress") -> None:
+        self._recipe, self._progress = recipe, progress
+        self._bar = progress.add_task("Preparing", total=None)
+
+    @functools.cached_property
+    def _steps(self) -> int:
+        from jaxbart.training.prepared import Prepared
+
+        return Prepared(Run(self._recipe.out or "").prepared).steps(self._recipe)
+
+    def show(self, metrics: dict[str, Any]) -> None:
+        step, every = metrics["step"], max(self._steps // _LINES_WITHOUT_TERMINAL, 1)
+        loss = f"Loss {metrics['loss']:.3f}"
+        self._progress.update(self._bar, completed=step, total=self._steps, description=loss)
+        if "valid_loss" in metrics or (self._progress.disable and step % every == 0):
+            names = [x for x in metrics if x == "loss" or x.startswith("valid_")]
+            figures = ", ".join(f"{x} {metrics[x]:.3f}" for x in names)
+            line = f"step {step:,} of {self._steps:,}: {figures} ({metrics['seconds']:,.0f} s)"
+            print(line, file=sys.stderr)
+        for sample in metrics.get("samples", ()):
+            for name in ("reference", "output"):
+                print(f"  {name + ':':<10} {one_line(sample[name]):.200}", file=sys.stderr)
 
 
 def export(
@@ -105,7 +169,6 @@ def export(
 
     if is_run:
         from jaxbart.training.result import trained_model
-        from jaxbart.training.run import Run
 
         checkpoint = trained_model(Run(model), step)
     else:

@@ -1,12 +1,17 @@
 """Training: `train` runs a whole `Recipe`, and the rest are its pure parts, for your own loop."""
 
-from jaxbart.engine.examples import Batch
-from jaxbart.recipe import Recipe
-from jaxbart.training import noise
-from jaxbart.training.loop import train
-from jaxbart.training.losses import example_losses, loss, seq2seq_batch
-from jaxbart.training.optimizers import adamw, polynomial_schedule, transformer_schedule
-from jaxbart.training.steps import TrainState, eval_step, train_step
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxbart.training.recipe import Recipe
+
+if TYPE_CHECKING:
+    from jaxbart.engine.examples import Batch
+    from jaxbart.training import noise
+    from jaxbart.training.loop import train
+    from jaxbart.training.losses import example_losses, loss, seq2seq_batch
+    from jaxbart.training.optimizers import adamw, polynomial_schedule, transformer_schedule
+    from jaxbart.training.steps import TrainState, eval_step, train_step
 
 __all__ = [
     "Batch",
@@ -23,3 +28,20 @@ __all__ = [
     "train_step",
     "transformer_schedule",
 ]
+
+# Imported on first use, so that `--help` can read the recipe's settings without JAX.
+_EXPORTS = {
+    "loop": ("train",),
+    "losses": ("Batch", "example_losses", "loss", "seq2seq_batch"),
+    "optimizers": ("adamw", "polynomial_schedule", "transformer_schedule"),
+    "steps": ("TrainState", "eval_step", "train_step"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "noise":
+        return importlib.import_module(f"{__name__}.noise")
+    for module, names in _EXPORTS.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -2,10 +2,9 @@
 
 import json
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from matplotlib.figure import Figure
 from tensorboardX.event_file_writer import EventsWriter
@@ -13,26 +12,17 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 
 from jaxbart.storage import cannot_write, whole_or_absent
-
-Metrics = dict[str, Any]
-
-
-def read_metrics(folder: Path) -> Iterator[Metrics]:
-    """A line that a killed run left half written ends the file."""
-    with suppress(FileNotFoundError, ValueError), open(folder / "metrics.jsonl") as file:
-        yield from map(json.loads, file)
+from jaxbart.training.history import Metrics, read_metrics
 
 
 class Logs:
     def __init__(self, folder: Path, last_step: int) -> None:
         """Go on after `last_step`. Later lines are of steps that will now be run again."""
         self._folder, self._path = folder, folder / "metrics.jsonl"
-        self.seconds = 0.0
         with whole_or_absent(self._path) as partial, open(partial, "w") as file:
             for metrics in read_metrics(folder):
                 if metrics["step"] <= last_step:
                     print(json.dumps(metrics), file=file)
-                    self.seconds = metrics["seconds"]
         (folder / "tensorboard").mkdir(exist_ok=True)
         # Not `SummaryWriter`, whose thread would report a full disk with a traceback.
         self._events = EventsWriter(str(folder / "tensorboard" / "events"))
@@ -46,7 +36,8 @@ class Logs:
             self._events.close()
 
     def write(self, metrics: Metrics) -> None:
-        values = [Summary.Value(tag=k, simple_value=x) for k, x in metrics.items() if k != "step"]
+        figures = {name: x for name, x in metrics.items() if isinstance(x, float)}
+        values = [Summary.Value(tag=name, simple_value=x) for name, x in figures.items()]
         try:
             with open(self._path, "a") as file:
                 print(json.dumps(metrics), file=file)

@@ -1,83 +1,187 @@
 """The one training loop, for every task."""
 
+import logging
 import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any
 
 import jax
 
 from jaxbart.errors import JaxbartError
-from jaxbart.hub.checkpoint import write_checkpoint
-from jaxbart.recipe import Recipe
+from jaxbart.hub.modules import restore_module, save_model
+from jaxbart.nn.changes import check_model
+from jaxbart.training import history, modules
 from jaxbart.training.checkpoints import Checkpoints
-from jaxbart.training.logs import Logs, Metrics
-from jaxbart.training.result import model_from
+from jaxbart.training.history import Metrics
+from jaxbart.training.interruption import Interruption
+from jaxbart.training.logs import Logs
+from jaxbart.training.opening import opened
+from jaxbart.training.recipe import Recipe
+from jaxbart.training.result import trained_model
 from jaxbart.training.run import Run
 from jaxbart.training.sharding import join_processes
 from jaxbart.training.trainer import Trainer
 
+_logger = logging.getLogger(__name__)
 
-def train(recipe: Recipe, on_step: Callable[[Metrics], None] | None = None) -> Path:
+
+def train(
+    recipe: Recipe, on_step: Callable[[Metrics], None] | None = None, *, module: Any = None
+) -> Path:
     """Begin the run in `recipe.out`, or resume it. Returns the folder of the trained model.
 
-    `on_step` is given each line of metrics.jsonl.
+    SIGTERM and Ctrl-C take effect once a checkpoint of the step under way is saved.
+
+    Args:
+        recipe: the run's settings.
+        on_step: is given each line of metrics.jsonl.
+        module: a model of `jaxbart.nn`, with any children replaced, to train as it is. It holds the
+            trained weights afterwards. `recipe.model` then gives only the tokenizer and the
+            decoding defaults; without one, a vocabulary is learnt.
     """
     join_processes(recipe)
-    run, leads, began = Run(recipe.out or ""), jax.process_index() == 0, time.monotonic()
-    with ExitStack() as stack:
-        stack.enter_context(run.opened(recipe, leads=leads))
+    if module is None:
+        recipe.require_start()
+    else:
+        check_model(module)
+    began = time.monotonic()
+    with opened(recipe, module) as run:
         if run.model.exists():
+            if module is not None:
+                restore_module(module, run.model)
             return run.model
-        checkpoints = stack.enter_context(Checkpoints(run.checkpoints, recipe.keep))
-        trainer = Trainer(recipe, run, checkpoints)
-        done = int(trainer.state.step)
-        logs = stack.enter_context(Logs(run.folder, done)) if leads else None
-        began -= logs.seconds if logs else 0
-
-        for metrics in _steps(trainer, recipe, done):
-            is_checkpoint = _is_checkpoint(recipe, metrics["step"])
-            metrics |= trainer.validate() if is_checkpoint else {}
-            _check_finite(metrics, checkpoints)
-            metrics["seconds"] = round(time.monotonic() - began, 2)
-            if logs:
-                logs.write(metrics)
-                if is_checkpoint:
-                    logs.plot()
-            if is_checkpoint:
-                checkpoints.save(trainer.state, trainer.data_position, metrics.get("valid_loss"))
-            if on_step and leads:
-                on_step(metrics)
-
-        del trainer  # Its memory is needed for the result.
-        model = model_from(run, recipe, checkpoints)
-        if leads:
-            write_checkpoint(run.model, model)
+        _train_to_the_end(recipe, run, module, on_step, began)
+        model = trained_model(run, module=module)
+        if module is not None:
+            modules.copy_params(model.params, module)
+        if jax.process_index() == 0:
+            save_model(run.model, model)
     return run.model
 
 
-def _is_checkpoint(recipe: Recipe, step: int) -> bool:
-    return step % recipe.checkpoint_every == 0 or step == recipe.steps
+def _train_to_the_end(
+    recipe: Recipe, run: Run, module: Any, on_step: Callable[[Metrics], None] | None, began: float
+) -> None:
+    with ExitStack() as stack:
+        trainer = stack.enter_context(closing(Trainer(recipe, run, module)))
+        interruption = stack.enter_context(Interruption(trainer.placement.highest_of_processes))
+        checkpoints = stack.enter_context(Checkpoints(run.checkpoints))
+        if checkpoints.steps:
+            trainer.restore(checkpoints, checkpoints.steps[-1])
+        loop = _Loop(recipe, run, trainer, checkpoints, began)
+        if jax.process_index() == 0:
+            loop.logs, loop.on_step = stack.enter_context(Logs(run.folder, trainer.done)), on_step
+        loop.run(interruption)
 
 
-def _steps(trainer: Trainer, recipe: Recipe, done: int) -> Iterator[Metrics]:
-    """Each step's metrics. The next step is under way meanwhile, except at a checkpoint."""
-    pending: list[tuple[int, dict[str, jax.Array]]] = []
-    for step in range(done + 1, recipe.steps + 1):
-        pending.append((step, trainer.step() | {"learning_rate": trainer.schedule(step - 1)}))
-        while len(pending) > (0 if _is_checkpoint(recipe, step) else 1):
-            number, found = pending.pop(0)
-            first = {"step": number, "loss": None}
-            yield first | {name: float(value) for name, value in found.items()}
+class _Loop:
+    """Steps, checkpoints and validation, in an order that lets a run be killed at any point."""
 
+    logs: Logs | None = None
+    on_step: Callable[[Metrics], None] | None = None
 
-def _check_finite(metrics: Metrics, checkpoints: Checkpoints) -> None:
-    for name in ("loss", "grad_norm", "valid_loss"):
-        if not math.isfinite(metrics.get(name, 0)):
-            kept = checkpoints.steps
-            saved = f"The checkpoint of step {kept[-1]} is kept." if kept else "Nothing was saved."
-            raise JaxbartError(
-                f"Training stopped: at step {metrics['step']}, {name} is {metrics[name]}, not "
-                f"finite. {saved} Begin a new run with a lower learning_rate or more warmup_steps."
+    def __init__(
+        self, recipe: Recipe, run: Run, trainer: Trainer, checkpoints: Checkpoints, began: float
+    ) -> None:
+        self._recipe, self._trainer, self._checkpoints = recipe, trainer, checkpoints
+        self._extended_at = run.described().get("extended_at", 0)
+        self._validations: list[Metrics] = []
+        self._last: Metrics = {"step": 0, "seconds": 0.0}
+        for metrics in history.read_metrics(run.folder):
+            if metrics["step"] <= trainer.done:
+                self._last = metrics
+                self._validations += [metrics] if "valid_loss" in metrics else []
+        self._began = began - self._last["seconds"]
+        self._awaited: int | None = None  # The checkpoint that older ones are kept for.
+
+    def run(self, interruption: Interruption) -> None:
+        trainer = self._trainer
+        self._checkpoints.keep_only(self._checkpoints.steps)
+        # A run that was killed while it validated has a checkpoint, but not that step's line.
+        if self._last["step"] < trainer.done and (
+            metrics := self._checkpoints.progress(trainer.done).get("metrics")
+        ):
+            self._finish_checkpoint(metrics)
+
+        under_way: Metrics | None = None
+        while not (self._is_finished() or interruption.is_agreed()):
+            previous, under_way = under_way, trainer.step()
+            if previous:  # Read only now, so that the devices have work meanwhile.
+                self._record(self._awaited_metrics(previous))
+            if self._is_due():
+                self._checkpoint(under_way)
+                under_way = None
+            self._tidy()
+        if under_way:
+            self._checkpoint(under_way)
+        self._checkpoints.wait()
+        self._tidy()
+
+        if not self._is_finished():
+            _logger.info(f"Stopped after step {trainer.done:,}; the same command resumes the run.")
+        elif trainer.done < trainer.steps:
+            _logger.info(
+                f"Stopped early: no better {self._recipe.metric} by step {trainer.done:,}."
             )
+
+    def _is_due(self) -> bool:
+        done = self._trainer.done
+        return done % self._recipe.checkpoint_every == 0 or done == self._trainer.steps
+
+    def _is_finished(self) -> bool:
+        return self._trainer.done >= self._trainer.steps or history.is_out_of_patience(
+            self._recipe, self._validations, self._extended_at
+        )
+
+    def _awaited_metrics(self, step: Metrics) -> Metrics:
+        metrics = {name: x if name == "step" else float(x) for name, x in step.items()}
+        self._require_finite(metrics)
+        return metrics
+
+    def _checkpoint(self, step: Metrics) -> None:
+        """It is saved first, since validation may take longer than a preempted machine has."""
+        metrics = self._awaited_metrics(step)
+        self._checkpoints.wait()
+        self._tidy()
+        self._trainer.save(self._checkpoints, metrics)
+        self._finish_checkpoint(metrics)
+
+    def _finish_checkpoint(self, metrics: Metrics) -> None:
+        if self._is_due() and (found := self._trainer.validate()):
+            metrics = metrics | found
+            self._require_finite(metrics)
+            self._validations.append(metrics)
+        self._awaited = metrics["step"]
+        self._record(metrics, plot=True)
+
+    def _record(self, metrics: Metrics, *, plot: bool = False) -> None:
+        metrics["seconds"] = round(time.monotonic() - self._began, 2)
+        if self.logs:
+            self.logs.write(metrics)
+            if plot:
+                self.logs.plot()
+        if self.on_step:
+            self.on_step(metrics)
+
+    def _tidy(self) -> None:
+        """An older checkpoint goes only after a newer one is complete."""
+        if self._awaited is not None and self._checkpoints.is_saved(self._awaited):
+            recipe, steps, self._awaited = self._recipe, self._checkpoints.steps, None
+            best = history.best_step(recipe, steps, self._validations)
+            self._checkpoints.keep_only({best, *history.latest_steps(recipe, steps)})
+
+    def _require_finite(self, metrics: Metrics) -> None:
+        for name in ("loss", "grad_norm", "valid_loss"):
+            if not math.isfinite(metrics.get(name, 0)):
+                self._checkpoints.wait()
+                kept = [step for step in self._checkpoints.steps if step < metrics["step"]]
+                self._checkpoints.keep_only(kept)
+                saved = f"The checkpoint of step {kept[-1]} is kept." if kept else "None was saved."
+                raise JaxbartError(
+                    f"Training stopped: at step {metrics['step']}, {name} is {metrics[name]}, not "
+                    f"finite. {saved} Begin a new run with a lower learning_rate or more "
+                    "warmup_steps."
+                )

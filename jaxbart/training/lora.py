@@ -1,66 +1,54 @@
 """Low-rank adapters (Hu et al. 2021): W stays as it is, and W + scale · up · down is used."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxbart.functional.linear import contract
+from jaxbart.functional.linear import AdaptedMatrix, contract
 from jaxbart.functional.params import Params
+from jaxbart.training.freezing import by_path, dotted
 
-# By path: `down` and `up` for each product in a layer, and the task's whole `head`.
+# By path, with dashes for dots: `down` and `up` for each product in a layer, and parts such as the
+# task's `head` that are trained whole.
 Adapters = dict[str, Any]
 
 
-class Frozen(NamedTuple):
+class Adapted(NamedTuple):
+    """The frozen weights under the adapters."""
+
     params: Params
     scale: float
 
+    def attach(self, trained: Adapters, dropout_key: Array | None = None) -> Params:
+        return self._with(trained, AdaptedMatrix)
 
-def new_adapters(params: Params, rank: int, key: Array) -> Adapters:
-    """`up` begins at zero, so the adapted model begins as the trained one."""
-    adapters: Adapters = (
-        {"head": jax.tree.map(jnp.copy, params["head"])} if "head" in params else {}
-    )
-    for index, (key_path, weight) in enumerate(jax.tree.leaves_with_path(params)):
-        path = jax.tree_util.keystr(key_path, simple=True, separator="-")
-        if "-layers-" in path and path.endswith("-weight"):
+    def merge(self, trained: Adapters) -> Params:
+        return self._with(trained, lambda base, down, up: base + contract("or,ri->oi", up, down))
+
+    def _with(self, adapters: Adapters, combine: Callable[[Array, Array, Array], Any]) -> Params:
+        def adapted(key_path: Any, weight: Array) -> Any:
+            pair = adapters.get(_adapter_name(dotted(key_path)))
+            return combine(weight, pair["down"], self.scale * pair["up"]) if pair else weight
+
+        whole = {name: adapters[name] for name in adapters.keys() & self.params.keys()}
+        return jax.tree.map_with_path(adapted, self.params) | whole
+
+
+def new_adapters(params: Params, rank: int, key: Array, paths: Collection[str]) -> Adapters:
+    """For the layers' products among `paths`. `up` is zero, so the model begins unchanged."""
+    adapters: Adapters = {}
+    for index, (path, weight) in enumerate(by_path(params).items()):
+        if path in paths and ".layers." in path and path.endswith(".weight"):
             outputs, inputs = weight.shape
             down = jax.random.normal(jax.random.fold_in(key, index), (rank, inputs))
             pair = {"down": down / math.sqrt(3 * inputs), "up": jnp.zeros((outputs, rank))}
-            adapters[path.removesuffix("-weight")] = pair
+            adapters[_adapter_name(path)] = pair
     return adapters
 
 
-def attach(frozen: Frozen, adapters: Adapters) -> Params:
-    """Parameters for `TrainingBackend`, which applies an adapter without forming its full matrix."""
-
-    def beside(linear: dict[str, Array], down: Array, up: Array) -> dict[str, Array]:
-        return linear | {"down": down, "up": frozen.scale * up}
-
-    return _adapt(frozen.params, adapters, beside)
-
-
-def merge(frozen: Frozen, adapters: Adapters) -> Params:
-    """Ordinary parameters that compute the same."""
-
-    def added(linear: dict[str, Array], down: Array, up: Array) -> dict[str, Array]:
-        return linear | {
-            "weight": linear["weight"] + frozen.scale * contract("or,ri->oi", up, down)
-        }
-
-    return _adapt(frozen.params, adapters, added)
-
-
-def _adapt(params: Params, adapters: Adapters, combine: Callable[..., Any]) -> Params:
-    def visit(key_path: Any, node: Any) -> Any:
-        path = jax.tree_util.keystr(key_path, simple=True, separator="-")
-        return combine(node, **adapters[path]) if path in adapters else node
-
-    adapted = jax.tree.map_with_path(
-        visit, params, is_leaf=lambda x: isinstance(x, dict) and "weight" in x
-    )
-    return adapted | ({"head": adapters["head"]} if "head" in adapters else {})
+def _adapter_name(weight_path: str) -> str:
+    return weight_path.removesuffix(".weight").replace(".", "-")

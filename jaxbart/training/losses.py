@@ -1,24 +1,28 @@
-"""Cross-entropy for every head, summed over tokens so that any split of a batch adds up."""
+"""A batch's loss, for every head. It is summed over tokens, so any split of a batch adds up."""
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float
 
 from jaxbart.config import Config
 from jaxbart.engine.examples import IGNORED, Batch, pad_examples, teacher_forced
 from jaxbart.errors import JaxbartError
-from jaxbart.functional import heads
 from jaxbart.functional.backend import PLAIN, Backend
 from jaxbart.functional.checks import check_ids
 from jaxbart.functional.dropout import split_key
-from jaxbart.functional.params import Params
+from jaxbart.functional.heads import head_logits
+from jaxbart.functional.network import Weights
 from jaxbart.functional.transformer import final_states
+from jaxbart.training import criteria
+from jaxbart.training.chunks import in_chunks, sum_over_chunks
 
-SPAN_START, SPAN_END = 1, 2  # A span's labels are sums of these.
+LOGITS_AT_ONCE = 2**25  # On each device: 128 MB, or 667 tokens of BART's vocabulary.
 
 
 class Totals(NamedTuple):
@@ -27,6 +31,17 @@ class Totals(NamedTuple):
     loss: Float[Array, ""]
     correct: Float[Array, ""]
     labels: Float[Array, ""]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Teacher:
+    """A model whose logits make up `weight` of the loss."""
+
+    params: Any
+    config: Config = field(metadata={"static": True})
+    weight: float = field(metadata={"static": True})
+    temperature: float = field(metadata={"static": True})
 
 
 def seq2seq_batch(
@@ -48,48 +63,66 @@ def seq2seq_batch(
     return pad_examples(examples, len(examples), lengths)
 
 
-def count_labels(config: Config, labels: Int[Array, "*shape"]) -> Float[Array, ""]:
-    counted = _span_ends(labels) if config.head == "span" else labels != IGNORED
+def count_labels(config: Config, labels: Array) -> Float[Array, ""]:
+    if _are_real(labels):
+        return criteria.has_values(labels).sum(dtype=jnp.float32)
+    counted = criteria.span_ends(labels) if config.head == "span" else labels != IGNORED
     return counted.sum(dtype=jnp.float32)
 
 
 def totals(
-    params: Params,
+    params: Weights,
     config: Config,
     batch: Batch,
     *,
     label_smoothing: float = 0.0,
+    regression: bool = False,
+    teacher: Teacher | None = None,
     dropout_key: Array | None = None,
     remat: bool = False,
     backend: Backend = PLAIN,
 ) -> Totals:
-    body_key, head_key = split_key(dropout_key, 2)
-    hidden = final_states(
-        params,
-        config,
-        batch.source,
-        batch.target,
-        dropout_key=body_key,
-        remat=remat,
-        backend=backend,
-    )
-    if config.head == "span":
-        losses, correct = _span_losses(
-            heads.label_logits(params, config, hidden), batch, label_smoothing
-        )
-    elif config.head == "classifier":
-        logits = heads.label_logits(params, config, hidden, head_key)
-        losses, correct = _label_losses(logits, batch.labels, label_smoothing)
-    elif config.scores_tokens:
-        logits = heads.token_logits(params, config, hidden, backend)
-        losses, correct = _label_losses(logits, batch.labels, label_smoothing)
-    else:
+    """Labels with one real number for each output are for `regression`, or else multi-label."""
+    if config.head == "none":
         raise JaxbartError("The model has no head, and so no loss; set head in its config.")
-    return Totals(losses.sum(), correct.sum(dtype=jnp.float32), count_labels(config, batch.labels))
+    body_key, head_key = split_key(dropout_key, 2)
+    sides = (batch.source, batch.target)
+    hidden = final_states(
+        params, config, *sides, dropout_key=body_key, remat=remat, backend=backend
+    )
+    taught = teacher and final_states(teacher.params, teacher.config, *sides, backend=backend)
+
+    def loss_of(hidden: Array, targets: Any) -> tuple[Array, Array]:
+        labels, taught = targets
+        own = jax.tree.map(lambda x: x, params)  # A module may count its random draws.
+        logits = head_logits(own, config, hidden, head_key, backend).astype(jnp.float32)
+        if config.head == "span":
+            examples = batch.last.examples
+            losses, correct = criteria.span_cross_entropy(logits, labels, examples, label_smoothing)
+        elif regression:
+            losses, correct = criteria.squared_error(logits, labels)
+        elif _are_real(labels):
+            losses, correct = criteria.binary_cross_entropy(logits, labels, label_smoothing)
+        else:
+            losses, correct = criteria.cross_entropy(logits, labels, label_smoothing)
+        if teacher:
+            wanted = head_logits(teacher.params, teacher.config, taught, None, backend)
+            distance = criteria.divergence(logits, wanted, teacher.temperature)
+            losses = (1 - teacher.weight) * losses + teacher.weight * distance * (labels != IGNORED)
+        return losses.sum(), correct.sum(dtype=jnp.float32)
+
+    if (chunks := _chunk_count(config, batch)) == 1:
+        found = loss_of(hidden, (batch.labels, taught))
+    else:  # Along the length, so that each device has its share of each chunk.
+        axis = batch.labels.ndim - 1
+        states = jax.tree.map(lambda x: in_chunks(x, axis, chunks), (hidden, taught))
+        labels = in_chunks(batch.labels, axis, chunks, IGNORED)
+        found = sum_over_chunks(loss_of, states[0], (labels, states[1]))
+    return Totals(*found, count_labels(config, batch.labels))
 
 
 def loss(
-    params: Params,
+    params: Weights,
     config: Config,
     batch: Batch,
     *,
@@ -101,32 +134,18 @@ def loss(
     return found.loss / jnp.maximum(found.labels, 1)
 
 
-def example_losses(params: Params, config: Config, batch: Batch) -> Float[Array, " batch"]:
+def example_losses(params: Weights, config: Config, batch: Batch) -> Float[Array, " batch"]:
     """Each row's own mean loss."""
     return jax.vmap(lambda row: loss(params, config, row))(batch)
 
 
-def _label_losses(
-    logits: Float[Array, "*rows label"], labels: Int[Array, "*rows"], smoothing: float
-) -> tuple[Array, Array]:
-    """-Σ q log p, where q gives the label 1 - smoothing and spreads the rest evenly."""
-    is_label = labels[..., None] == jnp.arange(logits.shape[-1])
-    expected = (logits * (is_label * (1 - smoothing) + smoothing / logits.shape[-1])).sum(-1)
-    losses = jnp.where(labels != IGNORED, jax.nn.logsumexp(logits, -1) - expected, 0)
-    return losses, logits.argmax(-1) == labels
+def _are_real(labels: Array) -> bool:
+    return bool(jnp.issubdtype(labels.dtype, jnp.floating))
 
 
-def _span_ends(labels: Int[Array, "*rows"]) -> Bool[Array, "*rows 2"]:
-    return jnp.maximum(labels, 0)[..., None] & jnp.array([SPAN_START, SPAN_END]) > 0
-
-
-def _span_losses(
-    logits: Float[Array, "*batch length 2"], batch: Batch, smoothing: float
-) -> tuple[Array, Array]:
-    """A start or an end competes with the other tokens of its own example."""
-    rivals = batch.last.sees(batch.last).dense(logits.shape[-2], logits.shape[-2])[..., None]
-    scores = jnp.where(rivals, logits[..., None, :, :], jnp.finfo(logits.dtype).min)
-    mean = jnp.where(rivals, scores, 0).sum(-2) / jnp.maximum(rivals.sum(-2), 1)
-    losses = jax.nn.logsumexp(scores, -2) - (1 - smoothing) * logits - smoothing * mean
-    marked = _span_ends(batch.labels)
-    return jnp.where(marked, losses, 0), marked & (logits == scores.max(-2))
+def _chunk_count(config: Config, batch: Batch) -> int:
+    if not config.scores_tokens:
+        return 1
+    length, logits = batch.labels.shape[-1], batch.labels.size * config.vocab_size
+    chunks = math.ceil(logits / (LOGITS_AT_ONCE * jax.device_count()))
+    return math.ceil(length / math.ceil(length / chunks))  # So that none is wholly padding.

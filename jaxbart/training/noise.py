@@ -1,6 +1,6 @@
-"""BART's five ways to corrupt a document (Lewis et al. 2019, section 2.2).
+"""BART's five ways to corrupt a document (Lewis et al. 2019, section 2.2), and T5's one.
 
-A noise is a function `(document, rng) -> document`, so the caller's generator decides every draw.
+BART's are functions `(document, rng) -> document`, so the caller's generator decides every draw.
 None makes a document longer.
 
     noisy = chain(SentencePermutation(), TextInfilling(mask_id))(document, np.random.default_rng(0))
@@ -19,6 +19,7 @@ __all__ = [
     "Document",
     "DocumentRotation",
     "SentencePermutation",
+    "SpanCorruption",
     "TextInfilling",
     "TokenDeletion",
     "TokenMasking",
@@ -128,3 +129,37 @@ class DocumentRotation:
     def __call__(self, document: Document, rng: Generator) -> Document:
         length = len(document.tokens)
         return document.take(np.roll(np.arange(length), -rng.integers(max(length, 1))))
+
+
+@dataclass(frozen=True)
+class SpanCorruption:
+    """Replace spans by a sentinel each, and ask for them back (Raffel et al. 2020, section 3.1.4).
+
+    `a b c d e f` may give the source `a X d e Y` and the target `X b c Y f`. How long these are
+    depends only on the document's length.
+    """
+
+    sentinel_ids: Sequence[int]
+    rate: float = 0.15
+    mean_span: float = 3.0
+
+    def __call__(self, tokens: Sequence[int], rng: Generator) -> tuple[list[int], list[int]]:
+        """The source and the target, for at least two `tokens`."""
+        hidden = min(max(round(self.rate * len(tokens)), 1), len(tokens) - 1)
+        kept = len(tokens) - hidden
+        spans = min(max(round(hidden / self.mean_span), 1), kept, len(self.sentinel_ids))
+        runs = np.stack([_partition(kept, spans, rng), _partition(hidden, spans, rng)], -1)
+        pieces = np.split(np.asarray(tokens), runs.cumsum()[:-1])
+        source, target = list[int](), list[int]()
+        for sentinel, shown, span in zip(
+            self.sentinel_ids, pieces[::2], pieces[1::2], strict=False
+        ):
+            source += [*shown.tolist(), sentinel]
+            target += [sentinel, *span.tolist()]
+        return source, target
+
+
+def _partition(total: int, parts: int, rng: Generator) -> Int[np.ndarray, " parts"]:
+    """Positive lengths that add up to `total`, each such list as likely as any other."""
+    cuts = np.sort(rng.choice(total - 1, parts - 1, replace=False)) + 1
+    return np.diff([0, *cuts, total])

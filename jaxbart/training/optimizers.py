@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxbart.config import Config
-from jaxbart.recipe import Recipe
+from jaxbart.training.recipe import Recipe
 
 _PAPERS_WARMUP = 4000
 
@@ -49,17 +49,18 @@ def adamw(
     )
 
 
-def schedule_for(recipe: Recipe, config: Config) -> optax.Schedule:
+def schedule_for(recipe: Recipe, config: Config, steps: int, first_steps: int) -> optax.Schedule:
+    """A run that has grown from `first_steps` to `steps` keeps the warm-up that it began with."""
     warmup, peak = recipe.warmup_steps, recipe.learning_rate
     if warmup is None:
-        warmup = min(recipe.steps // 10, _PAPERS_WARMUP)
+        warmup = min(first_steps // 10, _PAPERS_WARMUP)
     if recipe.model:
         peak = peak or (5e-4 if recipe.lora_rank else 5e-5)
     if recipe.schedule == "inverse-sqrt":
         return transformer_schedule(config.d_model, warmup, peak=peak)
     power = recipe.decay_power if recipe.schedule == "polynomial" else 1.0
     peak = peak or min(0.25 / config.d_model, 2e-3)
-    return polynomial_schedule(peak, warmup, recipe.steps, power=power)
+    return polynomial_schedule(peak, warmup, steps, power=power)
 
 
 def optimizer_for(recipe: Recipe, schedule: optax.Schedule) -> optax.GradientTransformation:

@@ -6,54 +6,46 @@ from typing import Any
 import jax
 
 from jaxbart.errors import JaxbartError
-from jaxbart.hub.checkpoint import Checkpoint, read_checkpoint
-from jaxbart.recipe import Recipe
-from jaxbart.training import lora
+from jaxbart.hub.checkpoint import Checkpoint
 from jaxbart.training.checkpoints import Checkpoints
+from jaxbart.training.history import best_step, latest_steps, read_validations
+from jaxbart.training.prepared import Prepared
 from jaxbart.training.run import Run
+from jaxbart.training.sharding import on_host
+from jaxbart.training.trainable import merged, split_weights
 
 
-def trained_model(run: Run, step: int | None = None) -> Checkpoint:
-    """The weights at `step`, or those that the recipe's `final` names, with any adapters merged."""
+def trained_model(run: Run, step: int | None = None, module: Any = None) -> Checkpoint:
+    """The weights at `step`, or those that the recipe's `final` names, with any adapters merged.
+
+    For the run of a `module`, they are in a copy of it.
+    """
     recipe = run.recipe()
-    if not run.checkpoints.exists():
-        raise JaxbartError(f"{run.folder} has no checkpoint yet; let it train for longer.")
-    with Checkpoints(run.checkpoints, recipe.keep, read_only=True) as checkpoints:
-        return model_from(run, recipe, checkpoints, step)
-
-
-def model_from(
-    run: Run, recipe: Recipe, checkpoints: Checkpoints, step: int | None = None
-) -> Checkpoint:
-    kept = checkpoints.steps
-    if not kept or step not in (None, *kept):
+    if "module" in run.described() and module is None:
         raise JaxbartError(
-            f"{run.folder} has checkpoints for the steps {kept}; choose one of them."
+            f"{run.folder} holds the run of a Flax module, which only its own code can build; "
+            f"open its result with jaxbart.load({str(run.model)!r}, module=module)."
         )
-    choices = {
-        "last": kept[-1:],
-        "best": [checkpoints.best_step or kept[-1]],
-        "average": kept[-recipe.keep :],
-    }
-    steps = choices[recipe.final] if step is None else [step]
+    with Checkpoints(run.checkpoints) as checkpoints, on_host():
+        if not (kept := checkpoints.steps):
+            raise JaxbartError(f"{run.folder} has no checkpoint yet; let it train for longer.")
+        if step not in (None, *kept):
+            raise JaxbartError(
+                f"{run.folder} has checkpoints for the steps {kept}; choose one of them."
+            )
+        choices = {
+            "last": kept[-1:],
+            "best": [best_step(recipe, kept, read_validations(run.folder))],
+            "average": latest_steps(recipe, kept),
+        }
+        steps = choices[recipe.final] if step is None else [step]
 
-    start = read_checkpoint(run.start)
-    like, frozen = jax.eval_shape(lambda: trainable(recipe, start)), frozen_part(recipe, start)
-    total: Any = None
-    for each in steps:
-        params = checkpoints.restore_params(each, like)
-        params = params if frozen is None else lora.merge(frozen, params)
-        total = params if total is None else jax.tree.map(lambda a, b: a + b, total, params)
-    return replace(start, params=jax.tree.map(lambda x: x / len(steps), total))
-
-
-def trainable(recipe: Recipe, start: Checkpoint) -> Any:
-    if not recipe.lora_rank:
-        return start.params
-    return lora.new_adapters(start.params, recipe.lora_rank, jax.random.key(recipe.seed))
-
-
-def frozen_part(recipe: Recipe, start: Checkpoint) -> lora.Frozen | None:
-    if not recipe.lora_rank:
-        return None
-    return lora.Frozen(start.params, recipe.lora_alpha / recipe.lora_rank)
+        start = Prepared(run.prepared).start(recipe, module)
+        like, frozen = split_weights(recipe, start.params)
+        found = (checkpoints.restore_params(each, like) for each in steps)
+        if recipe.lora_rank:  # The mean of the adapters' products is not the product of means.
+            found, frozen = map(merged, found, [frozen] * len(steps)), None  # type: ignore[assignment]
+        total = next(found)
+        for params in found:
+            total = jax.tree.map(lambda a, b: a + b, total, params)
+        return replace(start, params=merged(jax.tree.map(lambda x: x / len(steps), total), frozen))

@@ -1,23 +1,32 @@
 """Where the rows of a batch and the parts of the state go, over every device of every process."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.experimental import multihost_utils
+from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxbart.config import Config
 from jaxbart.errors import JaxbartError
-from jaxbart.recipe import Recipe
+from jaxbart.sharding import DATA, Strategy, lay_out
+from jaxbart.training.recipe import Recipe
 from jaxbart.training.steps import TrainState
-
-_AXIS = "devices"
 
 
 def join_processes(recipe: Recipe) -> None:
     if recipe.coordinator and not jax.distributed.is_initialized():
         try:
-            jax.distributed.initialize(recipe.coordinator, recipe.processes, recipe.process_id)
+            # Left to detect Slurm, JAX would give each process only one of its host's GPUs.
+            jax.distributed.initialize(
+                recipe.coordinator,
+                recipe.processes,
+                recipe.process_id,
+                cluster_detection_method="deactivate",
+            )
         except (RuntimeError, ValueError) as error:
             cause = str(error).strip().partition("\n")[0][:200]
             raise JaxbartError(
@@ -25,22 +34,24 @@ def join_processes(recipe: Recipe) -> None:
             ) from None
 
 
+def on_host() -> AbstractContextManager[Any]:
+    """Make arrays in the host's memory, which holds a model that no single device can."""
+    try:
+        return jax.default_device(jax.local_devices(backend="cpu")[0])
+    except RuntimeError:  # JAX_PLATFORMS leaves out the CPU.
+        return nullcontext()
+
+
 class Placement:
-    """Rows are always split. The state is copied to each device or, with `full`, split as well."""
+    """Puts a run's arrays where `jaxbart.sharding` lays them out."""
 
-    def __init__(self, full: bool) -> None:
-        self._mesh, self._full = Mesh(np.array(jax.devices()), (_AXIS,)), full
-        self.devices = self._mesh.size
-        self.replicated = NamedSharding(self._mesh, PartitionSpec())
-
-    def of_state(self, state: Any) -> Any:
-        def split_longest_axis(array: Any) -> NamedSharding:
-            sizes = [size * (size % self.devices == 0) for size in np.shape(array)]
-            if not (self._full and any(sizes)):
-                return self.replicated
-            return NamedSharding(self._mesh, PartitionSpec(*[None] * int(np.argmax(sizes)), _AXIS))
-
-        return jax.tree.map(split_longest_axis, state)
+    def __init__(self, config: Config, strategy: Strategy = "data") -> None:
+        layout = lay_out(config, strategy)
+        self._mesh, self._by_row, self.replicated = layout.mesh, layout.rows, layout.replicated
+        self.of_state = layout.shardings
+        self.row_shares = self._mesh.shape[DATA]
+        self.state_shares = 1 if strategy == "data" else self._mesh.size
+        self._highest = jax.jit(jnp.max, out_shardings=self.replicated)
 
     def new_state(
         self, params: Any, optimizer: optax.GradientTransformation, seed: int
@@ -56,9 +67,31 @@ class Placement:
     def put_state[Tree](self, state: Tree) -> Tree:
         return jax.tree.map(_put, state, self.of_state(state))
 
-    def put_batch[Tree](self, batch: Tree) -> Tree:
-        by_row = NamedSharding(self._mesh, PartitionSpec(_AXIS))
-        return jax.tree.map(lambda array: _put(array, by_row), batch)
+    def own_rows(self, rows: int) -> list[int]:
+        """Those of a batch that this process's devices hold."""
+        parts = self._by_row.addressable_devices_indices_map((rows,)).values()
+        return sorted({row for part in parts if part for row in range(rows)[part[0]]})
+
+    def put_batch[Tree](self, own: Tree, rows: int) -> Tree:
+        """A whole batch of `rows`, from each process's `own` rows."""
+
+        def put(array: np.ndarray) -> jax.Array:
+            shape = (rows, *array.shape[1:])
+            return jax.make_array_from_process_local_data(self._by_row, array, shape)
+
+        return jax.tree.map(put, own)
+
+    def highest_of_processes(self, value: int) -> jax.Array:
+        """Every process must call this, each with a value of its own."""
+        by_device = NamedSharding(self._mesh, PartitionSpec(self._mesh.axis_names))
+        return self._highest(_put(np.full(self._mesh.size, value, np.int32), by_device))
+
+
+def gathered[Tree](tree: Tree) -> Tree:
+    """Whole arrays in this process's memory. Every process must call this."""
+    if jax.process_count() > 1:
+        return multihost_utils.process_allgather(tree, tiled=True)
+    return jax.tree.map(np.array, tree)
 
 
 def _put(array: Any, sharding: NamedSharding) -> jax.Array:

@@ -1,23 +1,29 @@
-"""The model that a run starts from: a checkpoint given the task's head, or random weights."""
+"""The model that a run starts from: a checkpoint given the task's head, a preset, or a module."""
 
-from dataclasses import replace
+from collections.abc import Iterable
+from dataclasses import asdict, replace
 from typing import Any
 
 import jax
-from flax import nnx
+import numpy as np
 
-from jaxbart.config import MOST_LABELS, Config
-from jaxbart.errors import JaxbartError, blamed_on
-from jaxbart.files.records import label_name
-from jaxbart.functional.params import parameter_shapes
+from jaxbart.config import Config
+from jaxbart.errors import JaxbartError
+from jaxbart.files.records import Record
+from jaxbart.functional.initializers import init, initial_value
+from jaxbart.functional.params import head_spec, parameter_shapes
 from jaxbart.host import require_memory
 from jaxbart.hub.checkpoint import Checkpoint, read_checkpoint, require_tokenizer
-from jaxbart.hub.settings import Settings
-from jaxbart.nn.models import TaskHead, shape_for
-from jaxbart.recipe import Recipe
-from jaxbart.training import vocabulary
-from jaxbart.training.objectives import OBJECTIVES, Classify
+from jaxbart.hub.locate import locate
+from jaxbart.hub.settings import Settings, read_settings
+from jaxbart.tokenize.tokenizer import Tokenizer
+from jaxbart.tokenize.tokenizer_files import read_tokenizer
+from jaxbart.training import surgery, vocabulary
+from jaxbart.training.labels import LabelSet
+from jaxbart.training.objectives import objective_for
+from jaxbart.training.recipe import SPAN_CORRUPTION, Recipe
 
+_SENTINELS = 100  # As T5 has.
 _EXAMPLES = {
     ("encoder", "decoder"): "an encoder-decoder, such as facebook/bart-base",
     ("encoder",): "an encoder, such as FacebookAI/roberta-base",
@@ -25,91 +31,133 @@ _EXAMPLES = {
 }
 
 
-def starting_model(recipe: Recipe) -> Checkpoint:
-    labels = _labels(recipe) if recipe.task == "classify" else ()
-    with jax.default_device(jax.local_devices(backend="cpu")[0]):
-        if recipe.preset:
-            return _from_preset(
-                recipe, Config.preset(recipe.preset, **_shape_changes(recipe, labels))
-            )
-        return _with_head(recipe, read_checkpoint(recipe.model or "", recipe.revision), labels)
+def starting_model(
+    recipe: Recipe, module: Any, records: Iterable[Record], labels: LabelSet
+) -> Checkpoint:
+    """A new vocabulary, if one is needed, is learnt from the `records`."""
+    if module is not None:
+        model = _around_module(recipe, module, records, labels)
+    elif recipe.preset:
+        model = _from_preset(recipe, records, labels)
+    else:
+        model = _with_head(recipe, read_checkpoint(recipe.model or "", recipe.revision), labels)
+    if recipe.keep_layers:
+        model = surgery.with_layers(model, recipe.keep_layers)
+    if recipe.add_tokens:
+        model = surgery.with_tokens(model, recipe.add_tokens)
+    tokenizer, options = require_tokenizer(model.tokenizer), model.settings.options
+    if tokenizer.languages or recipe.source_language or recipe.target_language:
+        tokenizer = tokenizer.for_languages(recipe.source_language, recipe.target_language)
+        tokenizer = tokenizer.for_options(options)
+        options = options | tokenizer.target_options
+    settings = replace(model.settings, options=options, problem_type=labels.problem_type)
+    return replace(model, settings=settings, tokenizer=tokenizer)
 
 
-def _labels(recipe: Recipe) -> tuple[str, ...]:
-    found: dict[str, str] = {}
-    for record in Classify.records(recipe, recipe.train):
-        with blamed_on(record.place):
-            name = label_name(record.values[-1])
-            if (earlier := found.setdefault(name.casefold().rstrip("."), name)) != name:
-                raise JaxbartError(f"the label {name!r} was {earlier!r} before; spell it one way.")
-        if len(found) > MOST_LABELS:
-            raise JaxbartError(f"There are over {MOST_LABELS:,} labels; check --target-field.")
-    if len(found) < 2:
-        raise JaxbartError(f"Every row has the label {name!r}; a classifier needs two.")
-    return tuple(sorted(found.values(), key=lambda name: (len(name) * name.isdigit(), name)))
-
-
-def _check_shape(recipe: Recipe, config: Config) -> None:
-    if config.sides not in (shapes := OBJECTIVES[recipe.task].shapes):
+def _check_shape(recipe: Recipe, config: Config, name: str | None) -> None:
+    if config.sides not in (shapes := objective_for(recipe).shapes):
         raise JaxbartError(
-            f"The task {recipe.task} needs {_EXAMPLES[shapes[0]]}, which "
-            f"{recipe.model or recipe.preset} is not; change the task or the model."
+            f"The task {recipe.task} needs {_EXAMPLES[shapes[0]]}, which {name} is not; change "
+            "the task or the model."
         )
 
 
-def _shape_changes(recipe: Recipe, labels: tuple[str, ...]) -> dict[str, Any]:
-    objective, whole = OBJECTIVES[recipe.task], Config.preset(recipe.preset or "")
+def _preset_config(recipe: Recipe, labels: LabelSet) -> Config:
+    objective, whole = objective_for(recipe), Config.preset(recipe.preset or "")
     sides = next((x for x in objective.shapes if set(x) <= set(whole.sides)), None)
     if sides is None:
-        _check_shape(recipe, whole)
+        _check_shape(recipe, whole, recipe.preset)
     dropped = {f"{side}_layers": 0 for side in whole.sides if side not in (sides or ())}
-    return {**recipe.architecture, **dropped, "head": objective.head, "labels": labels}
+    changes = {**recipe.architecture, **dropped, "head": objective.head, "labels": labels.names}
+    return replace(whole, **changes)
 
 
-def _from_preset(recipe: Recipe, config: Config) -> Checkpoint:
-    _check_shape(recipe, config)
-    objective = OBJECTIVES[recipe.task]
-    is_text = [field.is_text for field in objective.fields(recipe)]
-    texts = (
-        value
-        for record in objective.records(recipe, recipe.train)
-        for value, wanted in zip(record.values, is_text, strict=True)
-        if wanted
-    )
-    tokenizer = vocabulary.learn_tokenizer(texts, config, recipe.seed)
-    config = replace(config, vocab_size=tokenizer.size)
-    size = sum(leaf.size for leaf in jax.tree.leaves(parameter_shapes(config)))
-    require_memory(
-        4 * size, None, f"A model of {size:,} parameters", "make the architecture smaller"
-    )
-    options = {
+def _new_vocabulary(
+    recipe: Recipe, config: Config, records: Iterable[Record]
+) -> tuple[Tokenizer, dict[str, Any]]:
+    """A tokenizer of at most `config.vocab_size` ids, and the decoding options that go with it."""
+    texts = objective_for(recipe).texts(recipe, records)
+    sentinels = min(_SENTINELS, config.vocab_size // 4) * (SPAN_CORRUPTION in recipe.noise)
+    of_pieces = replace(config, vocab_size=config.vocab_size - sentinels)
+    return vocabulary.learn_tokenizer(texts, of_pieces, recipe.seed, sentinels), {
         "decoder_start_token_id": vocabulary.START,
         "eos_token_id": vocabulary.END,
         "pad_token_id": vocabulary.PAD,
         "num_beams": 4 if config.has_encoder else 1,
     }
-    params = shape_for(config)(config, rngs=nnx.Rngs(recipe.seed)).params
+
+
+def _from_preset(recipe: Recipe, records: Iterable[Record], labels: LabelSet) -> Checkpoint:
+    config = _preset_config(recipe, labels)
+    _check_shape(recipe, config, recipe.preset)
+    tokenizer, options = _new_vocabulary(recipe, config, records)
+    config = replace(config, vocab_size=tokenizer.size)
+    size = sum(leaf.size for leaf in jax.tree.leaves(parameter_shapes(config)))
+    require_memory(
+        4 * size, None, f"A model of {size:,} parameters", "make the architecture smaller"
+    )
+    params = init(config, jax.random.key(recipe.seed))
     return Checkpoint(params, Settings(config, options=options), tokenizer)
 
 
-def _with_head(recipe: Recipe, trained: Checkpoint, labels: tuple[str, ...]) -> Checkpoint:
+def _with_head(recipe: Recipe, trained: Checkpoint, labels: LabelSet) -> Checkpoint:
     """The model's own head is kept if it is the task's, and knows the labels."""
-    require_tokenizer(trained.tokenizer)
     config = replace(trained.settings.config, **recipe.architecture)
-    head = OBJECTIVES[recipe.task].head
-    _check_shape(recipe, config)
+    head = objective_for(recipe).head
+    _check_shape(recipe, config, recipe.model)
     params: Any = trained.params
-    if config.head != head or not set(labels) <= set(config.labels):
-        config = replace(config, head=head, labels=labels)
+    if config.head != head or not labels.fits(trained.settings):
+        config = replace(config, head=head, labels=labels.names)
         shapes = parameter_shapes(config)
         embedding = {
-            name: params["embedding"].get(name, jax.numpy.zeros(x.shape))
+            name: params["embedding"].get(name, np.zeros(x.shape, np.float32))
             for name, x in shapes["embedding"].items()
         }
         params = {name: params.get(name) for name in shapes} | {"embedding": embedding}
         if "head" in shapes:
-            params["head"] = TaskHead(config, rngs=nnx.Rngs(recipe.seed)).params
+            params["head"] = _new_head(config, recipe.seed)
         if None in params.values():
             raise JaxbartError(f"{recipe.model} has no weights to score tokens; choose another.")
-    settings = replace(trained.settings, config=config, is_multi_label=False)
-    return replace(trained, params=params, settings=settings)
+    return replace(trained, params=params, settings=replace(trained.settings, config=config))
+
+
+def _new_head(config: Config, seed: int) -> Any:
+    parameters, structure = jax.tree.flatten(head_spec(config))
+    keys = jax.random.split(jax.random.key(seed), len(parameters))
+    pairs = zip(parameters, keys, strict=True)
+    return structure.unflatten(initial_value(x, key, config.init_std) for x, key in pairs)
+
+
+def _around_module(
+    recipe: Recipe, module: Any, records: Iterable[Record], labels: LabelSet
+) -> Checkpoint:
+    config: Config = module.config
+    _check_shape(recipe, config, "the module")
+    _check_agrees(recipe, config, labels)
+    if recipe.model is None:
+        tokenizer, options = _new_vocabulary(recipe, config, records)
+        return Checkpoint(module, Settings(config, options=options), tokenizer)
+    folder = locate(recipe.model, recipe.revision)
+    settings = read_settings(folder)
+    if config.vocab_size < settings.config.vocab_size:
+        raise JaxbartError(
+            f"The module has {config.vocab_size:,} tokens, and {recipe.model} has "
+            f"{settings.config.vocab_size:,}; give the model that the module was made from."
+        )
+    return Checkpoint(module, replace(settings, config=config), read_tokenizer(folder))
+
+
+def _check_agrees(recipe: Recipe, config: Config, labels: LabelSet) -> None:
+    """A module is trained as it is, so whatever else describes the architecture must match it."""
+    for name in filter(recipe.sets, ("lora_rank", "keep_layers", "add_tokens")):
+        raise JaxbartError(f"{name} does not apply to a module; make that change to the module.")
+    wanted = asdict(_preset_config(recipe, labels)) if recipe.preset else dict(recipe.architecture)
+    wanted |= {"head": objective_for(recipe).head, "labels": config.labels}
+    if not labels.fits(Settings(config, problem_type=labels.problem_type)):
+        wanted["labels"] = labels.names
+    for name, value in wanted.items():
+        if (found := getattr(config, name)) != value:
+            raise JaxbartError(
+                f"The module's config has {name}={found!r:.80}, and the recipe needs "
+                f"{value!r:.80}; change one of them."
+            )

@@ -1,7 +1,6 @@
 """The train and eval steps, as pure functions. Put `jax.jit` around them."""
 
 import operator
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -10,13 +9,15 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxbart.backends import training_backend
 from jaxbart.config import Config
 from jaxbart.engine.examples import Batch
 from jaxbart.errors import JaxbartError, require_choice
-from jaxbart.functional.activations import activate
 from jaxbart.functional.backend import Backend
-from jaxbart.training.lora import Frozen, attach
-from jaxbart.training.losses import Totals, count_labels, totals
+from jaxbart.functional.heads import head_logits
+from jaxbart.functional.transformer import final_states
+from jaxbart.training.freezing import Frozen
+from jaxbart.training.losses import Teacher, Totals, count_labels, totals
 
 ComputePrecision = Literal["float32", "bfloat16"]
 
@@ -32,24 +33,16 @@ class TrainState(NamedTuple):
         return TrainState(jnp.zeros((), jnp.int32), params, optimizer.init(params), key)
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class TrainingBackend(Backend):
-    """Products in `precision` over float32 weights, adapters, and rematerialised layers."""
-
-    def linear(self, params: Any, x: Array, activation: Any = None) -> Array:
-        if "up" not in params:
-            return super().linear(params, x, activation)
-        down = super().linear({"weight": params["down"]}, x)
-        return activate(
-            super().linear(params, x) + super().linear({"weight": params["up"]}, down), activation
-        )
+def _backend_for(config: Config, precision: ComputePrecision) -> Backend:
+    require_choice("precision", precision, ("float32", "bfloat16"))
+    return training_backend(jax.default_backend(), config, precision)
 
 
 def train_step(
     state: TrainState,
     batch: Batch,
     frozen: Frozen | None = None,
+    teacher: Teacher | None = None,
     *,
     config: Config,
     optimizer: optax.GradientTransformation,
@@ -57,26 +50,38 @@ def train_step(
     accumulate: int = 1,
     precision: ComputePrecision = "float32",
     remat: bool = False,
+    regression: bool = False,
+    backend: Backend | None = None,
 ) -> tuple[TrainState, dict[str, Float[Array, ""]]]:
     """One update. Returns the new state, with the batch's `loss`, `grad_norm` and `labels`.
 
     The loss is per label of the whole batch, however `accumulate` or devices divide its rows.
-    With `frozen` weights, `state.params` are their LoRA adapters.
+
+    Args:
+        frozen: the rest of the model, if `state.params` are only a part of it or its adapters.
+        teacher: a model to distil.
+        label_smoothing: the probability that is spread over all labels.
+        accumulate: how many passes share the rows, to save memory.
+        precision: of products and activations. The weights stay float32.
+        remat: compute each layer again for the gradient, to save memory.
+        regression: the labels are real numbers, and the loss is the squared error.
+        backend: in place of the one that suits JAX's default device and `precision`.
     """
-    require_choice("precision", precision, ("float32", "bfloat16"))
     if len(batch.labels) % accumulate:
         raise JaxbartError(f"accumulate ({accumulate}) must divide the {len(batch.labels)} rows.")
-    labels, backend = count_labels(config, batch.labels), TrainingBackend(compute_dtype=precision)
+    labels, backend = count_labels(config, batch.labels), backend or _backend_for(config, precision)
     key = jax.random.fold_in(state.key, state.step)
 
     @jax.value_and_grad
     def share_of_loss(trained: Any, part: Batch, key: Array) -> Array:
-        params = trained if frozen is None else attach(frozen, trained)
+        params = trained if frozen is None else frozen.attach(trained, key)
         found = totals(
             params,
             config,
             part,
             label_smoothing=label_smoothing,
+            regression=regression,
+            teacher=teacher,
             dropout_key=key,
             remat=remat,
             backend=backend,
@@ -107,7 +112,27 @@ def eval_step(
     *,
     config: Config,
     precision: ComputePrecision = "float32",
+    regression: bool = False,
+    backend: Backend | None = None,
 ) -> Totals:
     """The summed `loss`, without dropout, and how many of the `labels` are `correct`."""
-    params = params if frozen is None else attach(frozen, params)
-    return totals(params, config, batch, backend=TrainingBackend(compute_dtype=precision))
+    params = params if frozen is None else frozen.attach(params, None)
+    backend = backend or _backend_for(config, precision)
+    return totals(params, config, batch, regression=regression, backend=backend)
+
+
+def predict_step(
+    params: Any,
+    batch: Batch,
+    frozen: Frozen | None = None,
+    *,
+    config: Config,
+    precision: ComputePrecision = "float32",
+) -> tuple[Array, Array, Array]:
+    """For each token: its labels, the predicted ones in the same form, and its example's number."""
+    params = params if frozen is None else frozen.attach(params, None)
+    backend = _backend_for(config, precision)
+    hidden = final_states(params, config, batch.source, batch.target, backend=backend)
+    logits = head_logits(params, config, hidden, None, backend)
+    predicted = logits > 0 if batch.labels.ndim == logits.ndim else logits.argmax(-1)
+    return batch.labels, predicted, batch.last.examples

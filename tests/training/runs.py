@@ -1,8 +1,10 @@
 """A small run, with dropout on, that the tests of the loop share."""
 
 import json
+import signal
 
 from jaxbart.training import Recipe
+from jaxbart.training.trainer import Trainer
 from tests.support import reference, write_rows
 
 TEXTS = reference("families/families.json")["texts"]
@@ -23,7 +25,21 @@ SETTINGS = {
 }
 
 
+def signalling_at(step, take_step=Trainer.step):
+    """A `Trainer.step` that gets SIGTERM while that step is under way."""
+
+    def take_and_signal(trainer):
+        found = take_step(trainer)
+        if trainer.done == step:
+            signal.raise_signal(signal.SIGTERM)
+        return found
+
+    return take_and_signal
+
+
 def rows_in(folder):
+    if (folder / "rows.jsonl").exists():  # Another process may be reading it.
+        return folder / "rows.jsonl"
     rows = [
         {"source": text, "target": " ".join(text.split()[: index + 1])}
         for index, text in enumerate(TEXTS)

@@ -12,7 +12,7 @@ from jaxbart import Config, JaxbartError, TruncationWarning, training
 from jaxbart.engine.examples import IGNORED, pad_examples
 from jaxbart.training import Recipe, pipeline
 from jaxbart.training.corpus import Corpus, write_corpus
-from jaxbart.training.objectives import OBJECTIVES
+from jaxbart.training.objectives import objective_for
 from jaxbart.training.vocabulary import learn_tokenizer
 from tests.support import ROOT, family, reference, same_params, write_rows
 
@@ -26,8 +26,8 @@ def prepare(folder, name, path, **settings):
         family(name)._runtime,
         Recipe(model=name, train=path, out="unused", **settings),
     )
-    objective = OBJECTIVES[recipe.task](recipe, runtime.settings, runtime.tokenizer)
-    write_corpus(folder / "corpus", objective.stored(recipe.train))
+    objective = objective_for(recipe)(recipe, runtime.settings, runtime.tokenizer)
+    write_corpus(folder / "corpus", objective.stored(objective.records(recipe, recipe.train), "a"))
     return objective, Corpus(folder / "corpus")
 
 
@@ -50,6 +50,7 @@ def test_a_packed_batch_has_the_loss_of_transformers(tmp_path, name, settings):
         corpus,
         objective,
         pipeline.Shape(3, dict.fromkeys(corpus.total.keys() & {"source", "target"}, 300)),
+        range(3),
     )
     assert batch.last.examples.max() > 1
     assert_allclose(
@@ -135,12 +136,45 @@ def test_batches_resume_from_any_position_and_each_epoch_has_new_noise(tmp_path)
     objective, corpus = prepare(tmp_path, "bart", ARTICLE, task="denoise", max_length=40)
     shape = pipeline.batch_shape([corpus], 200)
     batches, resumed = (
-        iter(pipeline.training_batches(corpus, objective, shape, 1, shape.rows)) for _ in range(2)
+        iter(pipeline.training_batches(corpus, objective, shape, 1, range(shape.rows)))
+        for _ in range(2)
     )
     seen = list(itertools.islice(batches, 25))
     resumed.set_state(batches.get_state())
     assert same_params(list(itertools.islice(batches, 25)), list(itertools.islice(resumed, 25)))
     assert len({row.tobytes() for batch in seen for row in batch.source.ids}) > 2 * len(corpus)
+
+
+def test_a_process_draws_only_its_own_rows_of_the_same_batches(tmp_path, monkeypatch):
+    objective, corpus = prepare(tmp_path, "bart", ARTICLE, task="denoise", max_length=40)
+    shape, draw, draws = pipeline.batch_shape([corpus], 256), objective.drawn, []
+    monkeypatch.setattr(objective, "drawn", lambda *x: draws.append(x) or draw(*x))
+
+    def first_batch(rows):
+        batches = iter(pipeline.training_batches(corpus, objective, shape, 1, rows))
+        draws.clear()
+        return next(batches)
+
+    whole, share = first_batch(range(4)), first_batch([2, 3])
+    assert same_params(share, jax.tree.map(lambda x: x[2:], whole))
+    assert len(draws) == share.target.examples.max(-1).sum() > 0
+
+
+@pytest.mark.parametrize("epochs", [0.5, 3])
+def test_epochs_are_the_fewest_steps_that_hold_them(tmp_path, epochs):
+    objective, corpus = prepare(tmp_path, "bart", ARTICLE, task="denoise", max_length=24)
+    shape = pipeline.batch_shape([corpus], 128)
+    batches = pipeline.training_batches(corpus, objective, shape, 1, range(shape.rows))
+    steps = pipeline.steps_for(epochs, corpus, shape, 1)
+    counts = [x.target.examples.max(-1).sum() for x in itertools.islice(batches, steps)]
+    assert sum(counts[:-1]) < epochs * len(corpus) <= sum(counts)
+
+
+def test_a_prefix_goes_before_each_source_and_control_tokens_are_read_on_request(tmp_path):
+    path = write_rows(tmp_path / "a.jsonl", [{"source": "The</s>mill", "target": "a"}])
+    objective, corpus = prepare(tmp_path, "bart", path, source_prefix="the ", special_tokens=True)
+    ids = objective.tokenizer.text_ids
+    assert corpus[0]["source"].tolist() == [0, *ids("the The"), 2, *ids("mill"), 2]
 
 
 @pytest.mark.parametrize(("long", "count"), [("truncate", 2), ("skip", 1)])
@@ -161,7 +195,7 @@ def test_a_learnt_vocabulary_splits_text_as_sentencepiece_does_with_barts_ids(tm
     tokenizer.save(tmp_path)
     theirs = sentencepiece.SentencePieceProcessor(model_file=str(tmp_path / "sentencepiece.model"))
     for sample in (text, " The  \ufb01rst\u00a0mill ", "東京 opens"):
-        assert tokenizer.words(sample) == theirs.encode(sample)
+        assert tokenizer.text_ids(sample) == theirs.encode(sample)
     assert list(map(tokenizer.name, range(5))) == ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
     assert learn_tokenizer(["ab"], Config.preset("transformer-tiny"), 0).size < 20
     with pytest.raises(JaxbartError, match="vocab_size=N"):

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -14,11 +15,12 @@ from numpy.testing import assert_allclose
 import jaxbart
 from jaxbart import JaxbartError
 from jaxbart.storage import only_writer
-from jaxbart.training import train
+from jaxbart.training import Recipe, train
 from jaxbart.training.result import trained_model
 from jaxbart.training.run import Run
+from jaxbart.training.trainer import Trainer
 from tests.support import FAMILIES, FIXTURES, ROOT, family, python, same_params, write_rows
-from tests.training.runs import TEXTS, command, metrics, recipe
+from tests.training.runs import TEXTS, command, metrics, recipe, signalling_at
 
 FOUR_DEVICES = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
 
@@ -42,15 +44,6 @@ def with_prelude(prelude, arguments):
     return ["-c", script, *arguments[2:]]
 
 
-def killed_after(step):
-    """As soon as the step after it is logged, so that the log is ahead of the checkpoint."""
-    return (
-        "from jaxbart.training.logs import Logs\nwrite = Logs.write\n"
-        "Logs.write = lambda logs, x: (write(logs, x), "
-        f"x['step'] > {step} and os.kill(os.getpid(), 9))"
-    )
-
-
 def test_a_run_learns_and_leaves_a_model_a_plot_and_events(unbroken):
     losses, run = metrics(unbroken, "valid_loss"), unbroken / "run"
     assert (list(metrics(unbroken)), list(losses)) == (list(range(1, 11)), [2, 4, 6, 8, 10])
@@ -67,8 +60,15 @@ def test_a_run_learns_and_leaves_a_model_a_plot_and_events(unbroken):
     )
 
 
-def test_a_full_disk_and_kills_also_during_a_save_change_no_loss(unbroken, tmp_path):
-    assert python(*with_prelude(killed_after(2), command(tmp_path))).returncode == -9
+def test_a_signal_a_full_disk_and_a_kill_during_a_save_change_no_loss(
+    unbroken, tmp_path, monkeypatch
+):
+    handlers = list(map(signal.getsignal, (signal.SIGINT, signal.SIGTERM)))
+    monkeypatch.setattr(Trainer, "step", signalling_at(3))
+    with pytest.raises(SystemExit, match="143"):
+        train(recipe(tmp_path))
+    assert (kept_steps(tmp_path), list(metrics(tmp_path))) == ([2, 3], [1, 2, 3])
+    assert list(map(signal.getsignal, (signal.SIGINT, signal.SIGTERM))) == handlers
 
     full = (
         "from resource import *\nfrom jaxbart.training.checkpoints import Checkpoints\n"
@@ -76,7 +76,7 @@ def test_a_full_disk_and_kills_also_during_a_save_change_no_loss(unbroken, tmp_p
         "Checkpoints.save = lambda *x: (setrlimit(RLIMIT_FSIZE, (3000, 3000)), save(*x))"
     )
     run = python(*with_prelude(full, command(tmp_path)))
-    assert (run.returncode, "Traceback" in run.stderr, kept_steps(tmp_path)) == (1, False, [2])
+    assert (run.returncode, "Traceback" in run.stderr, kept_steps(tmp_path)) == (1, False, [2, 3])
     assert "(File too large); check the disk's free space" in run.stderr.splitlines()[-1]
 
     before_the_rename = (
@@ -88,58 +88,88 @@ def test_a_full_disk_and_kills_also_during_a_save_change_no_loss(unbroken, tmp_p
 
     train(recipe(tmp_path))
     assert metrics(tmp_path) == metrics(unbroken)
+    assert sorted(x.name for x in (tmp_path / "run" / "checkpoints").iterdir()) == ["10", "8"]
     assert same_params(*(jaxbart.load(x / "run" / "model").params for x in (tmp_path, unbroken)))
 
 
-def test_one_run_passes_through_four_devices_both_shardings_and_two_processes(unbroken, tmp_path):
-    def stop_after(step):
-        def stop(found):
-            if found["step"] == step:
-                raise KeyboardInterrupt
+# Takes each sharding for a few steps. Only the last of several processes gets the signal.
+IN_TURN = """
+import json, sys, jax
+from pathlib import Path
+from jaxbart.training import Recipe, train
+from jaxbart.training.trainer import Trainer
+from tests.training.runs import recipe, signalling_at
 
-        return stop
+for step, settings in json.loads(sys.argv[2]):
+    is_signalled = settings.get("process_id", 1) == 1
+    Trainer.step = signalling_at(step if is_signalled else 0)
+    try:
+        train(recipe(Path(sys.argv[1]), **settings))
+    except SystemExit as stop:
+        print("exit", stop.code)
+"""
 
-    with pytest.raises(KeyboardInterrupt):
-        train(recipe(tmp_path), stop_after(2))
-    for step, sharding in ((4, "full"), (6, "data")):
-        run = python(
-            *with_prelude(killed_after(step), command(tmp_path)),
-            "--sharding",
-            sharding,
-            env=FOUR_DEVICES,
-        )
-        assert (run.returncode, kept_steps(tmp_path)[-1]) == (-9, step), run.stderr
+
+def test_one_run_passes_through_four_devices_each_sharding_and_two_processes(
+    unbroken, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(
+        Trainer,
+        "validate",
+        lambda _: signal.raise_signal(signal.SIGINT) or signal.raise_signal(signal.SIGINT),
+    )
+    with pytest.raises(KeyboardInterrupt):  # Ctrl-C twice, which does not wait for validation.
+        train(recipe(tmp_path))
+    monkeypatch.undo()
+    assert (kept_steps(tmp_path), list(metrics(tmp_path))) == ([2], [1])
+
+    turns = [(3, {"sharding": "full"}), (4, {"sharding": "data"}), (5, {"sharding": "tensor"})]
+    run = python("-c", IN_TURN, tmp_path, json.dumps(turns), env=FOUR_DEVICES)
+    assert run.stdout.count("exit 143") == len(turns), run.stderr
 
     with socket.create_server(("localhost", 0)) as free:
-        flags = [
-            "--sharding=full",
-            "--processes=2",
-            f"--coordinator=localhost:{free.getsockname()[1]}",
-        ]
-    arguments = [sys.executable, *command(tmp_path), *flags]
-    settings = {
-        "cwd": ROOT,
-        "stderr": subprocess.PIPE,
-        "env": os.environ | {"JAX_PLATFORMS": "cpu"},
-    }
-    for process in [
-        subprocess.Popen([*arguments, f"--process-id={id}"], **settings) for id in range(2)
-    ]:
-        assert (process.communicate(timeout=300)[1], process.returncode)[1] == 0
-    assert_allclose(list(metrics(tmp_path).values()), list(metrics(unbroken).values()), atol=2e-3)
+        shared = {"processes": 2, "coordinator": f"localhost:{free.getsockname()[1]}"}
 
-    shutil.rmtree(tmp_path / "run" / "model")
-    shutil.rmtree(tmp_path / "run" / "checkpoints" / "10")
-    train(recipe(tmp_path))
-    assert_allclose(metrics(tmp_path)[10], metrics(unbroken)[10], atol=2e-3)
+    def start(id):
+        turns = [(x, shared | {"sharding": "full", "process_id": id}) for x in (7, 0)]
+        return subprocess.Popen(
+            [sys.executable, "-c", IN_TURN, tmp_path, json.dumps(turns)],
+            cwd=ROOT,
+            stdout=subprocess.PIPE,
+            env=os.environ | {"JAX_PLATFORMS": "cpu"},
+        )
+
+    for process in [start(0), start(1)]:
+        assert (process.communicate(timeout=300)[0].count(b"exit 143"), process.returncode) == (
+            1,
+            0,
+        )
+    for name in ("loss", "valid_loss"):
+        assert metrics(tmp_path, name) == pytest.approx(metrics(unbroken, name), abs=2e-3)
+    assert jaxbart.load(tmp_path / "run" / "model").config.d_model == 16
+
+
+def test_a_finished_run_goes_on_when_it_is_made_longer(unbroken, tmp_path):
+    shutil.copytree(unbroken / "run", tmp_path / "run")
+    train(recipe(tmp_path, steps=20))
+    assert metrics(tmp_path).items() > metrics(unbroken).items()
+    # The warm-up stays one step long, and the rate falls along the new line.
+    assert_allclose(metrics(tmp_path, "learning_rate")[11], 0.02 * (1 - 9 / 19), rtol=1e-5)
+    first, earlier, latest = (
+        jaxbart.load(x).params
+        for x in (unbroken / "run/model", tmp_path / "run/model-10", tmp_path / "run/model")
+    )
+    assert (same_params(first, earlier), same_params(first, latest)) == (True, False)
+    with pytest.raises(JaxbartError, match="of 20 steps, which cannot become 1;"):
+        train(recipe(tmp_path, steps=Recipe.steps, epochs=0.1))
 
 
 def test_other_settings_or_data_are_refused_by_name_and_a_finished_run_stays(unbroken, tmp_path):
     same = recipe(tmp_path, out=unbroken / "run")
     before = (unbroken / "run" / "metrics.jsonl").read_text()
     assert train(replace(same, remat=True)) == unbroken / "run" / "model"
-    with pytest.raises(JaxbartError, match="seed was 0 and is now 1; steps was 10 and is now 12"):
-        train(replace(same, steps=12, seed=1))
+    with pytest.raises(JaxbartError, match="seed was 0 and is now 1; keep was 2 and is now 3"):
+        train(replace(same, keep=3, seed=1))
     with pytest.raises(JaxbartError, match="the valid data has changed"):
         train(replace(same, valid=()))
     with (

@@ -66,3 +66,14 @@ def test_three_sentences_reach_all_six_orders_and_a_rotation_every_start():
         (1, 2, 0),
         (2, 0, 1),
     }
+
+
+@given(st.integers(2, 300), st.floats(0.01, 1), st.integers(1, 100), st.integers(0, 99))
+def test_span_corruption_loses_nothing_and_its_lengths_are_fixed(length, rate, sentinels, seed):
+    corrupt, tokens = noise.SpanCorruption(range(-1, -sentinels - 1, -1), rate), list(range(length))
+    source, target = corrupt(tokens, np.random.default_rng(seed))
+    spans = {x[0]: x[1:].tolist() for x in np.split(target, np.flatnonzero(np.less(target, 0)))[1:]}
+    assert [x for id in source for x in spans.get(id, [id])] == tokens
+    assert list(spans) == list(range(-1, -len(spans) - 1, -1))
+    assert abs(len(target) - len(spans) - rate * length) <= 1
+    assert list(map(len, corrupt(tokens, np.random.default_rng(0)))) == [len(source), len(target)]

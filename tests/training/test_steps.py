@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -5,15 +6,18 @@ import jax
 import numpy as np
 import optax
 import pytest
+import scipy.special
 from numpy.testing import assert_allclose
 
 from jaxbart import training
+from jaxbart.functional import forward, init
 from jaxbart.hub.families.bart import BART
-from jaxbart.training import lora
+from jaxbart.training import criteria, lora, losses
+from jaxbart.training.freezing import by_path
 from tests.support import family, reference
 
 PAIRS = reference("families/families.json")["pairs"]
-SGD = optax.sgd(1.0)
+SGD, KEY = optax.sgd(1.0), jax.random.key(0)
 
 
 @pytest.fixture(scope="module")
@@ -32,12 +36,12 @@ def batch(model):
     )
 
 
-def gradients(model, batch, params=None, frozen=None, dropout=0.0, **settings):
+def gradients(model, batch, params=None, teacher=None, dropout=0.0, **settings):
     """As the change that one step of plain descent makes."""
     config = replace(model.config, dropout=dropout)
     state = training.TrainState.create(params or model.params, SGD, jax.random.key(0))
     step = jax.jit(partial(training.train_step, config=config, optimizer=SGD, **settings))
-    after, metrics = step(state, batch, frozen)
+    after, metrics = step(state, batch, None, teacher)
     return metrics["loss"], jax.tree.map(np.subtract, state.params, after.params)
 
 
@@ -45,7 +49,10 @@ def assert_close(found, expected, atol=1e-5):
     jax.tree.map(partial(assert_allclose, atol=atol), found, expected)
 
 
-def test_loss_and_gradients_agree_with_transformers(model, batch):
+@pytest.mark.parametrize("chunks", [1, 7])
+def test_loss_and_gradients_agree_with_transformers(model, batch, chunks, monkeypatch):
+    logits = batch.labels.size * model.config.vocab_size
+    monkeypatch.setattr(losses, "LOGITS_AT_ONCE", logits // chunks + 1)
     expected = reference("families/bart.npz")
     loss, found = gradients(model, batch, label_smoothing=0.1)
     assert_allclose(loss, expected["smoothed_loss"], atol=1e-5)
@@ -78,15 +85,52 @@ def test_rematerialising_changes_nothing_with_dropout_on_and_bfloat16_little(mod
 
 def test_merged_adapters_compute_what_attached_ones_do(model, batch):
     frozen, fresh = (
-        lora.Frozen(model.params, 2.0),
-        lora.new_adapters(model.params, 2, jax.random.key(0)),
+        lora.Adapted(model.params, 2.0),
+        lora.new_adapters(model.params, 2, jax.random.key(0), by_path(model.params)),
     )
-    assert_close(lora.merge(frozen, fresh), model.params, atol=0)
+    assert_close(frozen.merge(fresh), model.params, atol=0)
     moved = jax.tree.map(lambda x: x + 0.05, fresh)
     evaluate = jax.jit(partial(training.eval_step, config=model.config))
     attached = evaluate(moved, batch, frozen)
-    assert_close(evaluate(lora.merge(frozen, moved), batch), attached, atol=1e-2)
+    assert_close(evaluate(frozen.merge(moved), batch), attached, atol=1e-2)
     assert abs(attached.loss - evaluate(model.params, batch).loss) > 0.1
+
+
+def test_no_array_of_a_step_holds_a_large_batchs_logits(model):
+    config = replace(model.config, vocab_size=50_000)
+    state = jax.eval_shape(lambda key: training.TrainState.create(init(config, key), SGD, key), KEY)
+    rows = [[5] * 128] * 32
+    step = jax.jit(partial(training.train_step, config=config, optimizer=SGD))
+    text = step.lower(state, training.seq2seq_batch(config, rows, rows, 2)).as_text()
+    sizes = [np.prod(list(map(int, x.split("x")))) for x in re.findall(r"<([\dx]+)xf32>", text)]
+    assert 2**24 < max(sizes) <= 2**25 < 32 * 128 * 50_000
+
+
+def test_a_teachers_loss_is_the_divergence_of_softened_probabilities(model, batch, monkeypatch):
+    monkeypatch.setattr(losses, "LOGITS_AT_ONCE", batch.labels.size * model.config.vocab_size // 2)
+    other = jax.tree.map(lambda x: 0.8 * x, model.params)
+    teacher = losses.Teacher(other, model.config, weight=0.25, temperature=2.0)
+    logits = jax.jit(partial(forward, config=model.config, source_mask=batch.source.present))
+    p, q = (
+        scipy.special.softmax(
+            logits(x, source_ids=batch.source.ids, target_ids=batch.target.ids) / 2, -1
+        )
+        for x in (other, model.params)
+    )
+    divergence = scipy.special.rel_entr(p, q).sum(-1)[batch.target.present].mean()
+    found = jax.jit(partial(losses.totals, config=model.config))(
+        model.params, batch=batch, teacher=teacher
+    )
+    expected = 0.75 * reference("families/bart.npz")["loss"] + 0.25 * 4 * divergence
+    assert_allclose(found.loss / found.labels, expected, atol=1e-4)
+
+
+def test_real_labels_have_the_squared_error_or_a_loss_for_each_label():
+    logits, labels = np.array([[2.0, -1.0], [5.0, 5.0]]), np.array([[1, 0], [np.nan, np.nan]])
+    assert_allclose(criteria.squared_error(logits, labels)[0], [1, 0])
+    found, correct = criteria.binary_cross_entropy(logits, labels, 0.0)
+    assert_allclose(found, [-np.log(scipy.special.expit([2, 1])).mean(), 0], rtol=1e-5)
+    assert correct.tolist() == [True, False]
 
 
 def test_schedules_follow_their_formulas():

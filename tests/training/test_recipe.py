@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxbart import JaxbartError
-from jaxbart.recipe import Recipe, read_recipe
+from jaxbart.training import Recipe
+from jaxbart.training.recipe_files import read_recipes
 from tests.support import ROOT
 
 LEAST = {"preset": "transformer-tiny", "train": "a.jsonl", "out": "run"}
@@ -26,7 +27,7 @@ def test_flags_override_the_file(tmp_path):
     path.write_text(
         "steps = 5\nbatch-tokens = 7\n[architecture]\nd_model = 8\ndropout = 0.5\n", "utf-16"
     )
-    recipe = read_recipe(str(path), LEAST | {"steps": 6, "architecture": {"dropout": 0.0}})
+    [recipe] = read_recipes(str(path), LEAST | {"steps": 6, "architecture": {"dropout": 0.0}})
     assert (recipe.steps, recipe.batch_tokens, recipe.architecture) == (
         6,
         7,
@@ -43,6 +44,13 @@ def test_flags_override_the_file(tmp_path):
         ('noise = ["deletion"]', "only for denoise"),
         ('final = "best"', "give --valid"),
         ("processes = 2", "--coordinator"),
+        ("seed = [1, 1]", "list each value once"),
+        ("remat = [true, false]", "remat must be true or false"),
+        ("steps = 5\nepochs = 2", "worked out from epochs"),
+        ("patience = 2", "give --valid"),
+        ("teacher_weight = 1.0", "for a --teacher"),
+        ('task = "tag"\nvalid = "a"\nmetric = "bleu"', "only for seq2seq"),
+        ('task = "denoise"\nnoise = ["span-corruption", "masking"]', "no other noise"),
         ("lora_rank = 4", "for a --model"),
         ("warmup_steps = 5000", "exceeds steps"),
         ("architecture.dmodel = 4", "Did you mean d_model"),
@@ -51,9 +59,26 @@ def test_flags_override_the_file(tmp_path):
 def test_a_bad_file_is_refused(tmp_path, text, message):
     (tmp_path / "a.toml").write_text(text)
     with pytest.raises(JaxbartError, match=message):
-        read_recipe(str(tmp_path / "a.toml"), LEAST)
+        read_recipes(str(tmp_path / "a.toml"), LEAST)
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("experiments/*.toml")), ids=lambda x: x.name)
 def test_the_experiments_recipes_are_valid(path):
-    assert read_recipe(str(path), {"train": "a", "valid": "b", "out": "c"}).steps != Recipe.steps
+    recipes = read_recipes(str(path), {"train": "a", "valid": "b", "out": "c"})
+    assert all(recipe.sets("batch_tokens") or recipe.sets("steps") for recipe in recipes)
+
+
+def test_listed_values_make_a_run_of_each_combination(tmp_path):
+    path = tmp_path / "a.toml"
+    path.write_text(
+        'steps = 5\nseed = [0, 1]\nfreeze = ["encoder", "!*.bias"]\n'
+        "architecture.dropout = [0.0, 0.5]"
+    )
+    recipes = read_recipes(str(path), LEAST | {"epochs": 2})
+    assert [(x.out, x.seed, x.architecture["dropout"]) for x in recipes] == [
+        (f"run/architecture.dropout={rate},seed={seed}", seed, rate)
+        for seed in (0, 1)
+        for rate in (0.0, 0.5)
+    ]
+    assert {(x.freeze, x.epochs) for x in recipes} == {(("encoder", "!*.bias"), 2)}
+    assert len(read_recipes(str(path), LEAST | {"seed": 3, "freeze": [["a"], ["b"], []]})) == 6

@@ -1,0 +1,131 @@
+"""Learning from text alone, which is cut into blocks at the ends of sentences."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxbart.engine.examples import IGNORED, Example, teacher_forced
+from jaxbart.errors import JaxbartError, blamed_on
+from jaxbart.files.records import Record
+from jaxbart.hub.settings import Settings
+from jaxbart.tokenize.sentences import gather, join, sentence_ids
+from jaxbart.tokenize.tokenizer import Tokenizer
+from jaxbart.training import noise
+from jaxbart.training.objectives.base import Objective
+from jaxbart.training.recipe import Recipe
+
+
+class _FromBlocks(Objective):
+    def _blocks(self, records: Iterable[Record]) -> Iterator[tuple[list[list[int]], bool]]:
+        """Runs of sentences that fit the limit, and whether each ends its text. None is dropped."""
+        numbers, room = itertools.count(), self.tokenizer.room(self.limit)
+
+        def sentences(record: Record) -> Iterator[list[int]]:
+            with blamed_on(record.place):
+                yield from sentence_ids(" " * record.is_line + record.text, self.tokenizer, room)
+
+        # The lines of a text file run on, while each row of other files is a text of its own.
+        for _, text in itertools.groupby(records, lambda x: x.id if x.is_line else next(numbers)):
+            blocks = gather(itertools.chain.from_iterable(map(sentences, text)), room)
+            for block, following in itertools.pairwise(itertools.chain(blocks, [[]])):
+                yield block, not following
+
+    def _mask_id(self) -> int:
+        mask_id = self.tokenizer.mask_id
+        if mask_id is None or mask_id >= self.config.vocab_size:
+            raise JaxbartError(
+                f"The model has no mask token, which {self.recipe.task} needs; use one that has, "
+                "such as facebook/bart-base or FacebookAI/roberta-base, or a --preset."
+            )
+        return mask_id
+
+
+class Denoise(_FromBlocks):
+    head = "language"
+
+    def __init__(self, recipe: Recipe, settings: Settings, tokenizer: Tokenizer) -> None:
+        super().__init__(recipe, settings, tokenizer)
+        rate = recipe.noise_rate or noise.TextInfilling.rate
+        makers: dict[str, Any] = {
+            "masking": lambda: noise.TokenMasking(self._mask_id(), rate),
+            "deletion": lambda: noise.TokenDeletion(rate),
+            "infilling": lambda: noise.TextInfilling(self._mask_id(), rate),
+            "permutation": noise.SentencePermutation,
+            "rotation": noise.DocumentRotation,
+        }
+        self._noise = noise.chain(*(makers[name]() for name in recipe.noise))
+
+    def drawn(self, stored: Any, rng: np.random.Generator) -> Example:
+        start = self.tokenizer.wrap([]).last_start
+        ids = stored["source"][start : start + len(stored["sentences"])]
+        noisy = self._noise(noise.Document(ids, stored["sentences"]), rng)
+        source = self.tokenizer.wrap(noisy.tokens.tolist()).ids
+        return {"source": source, "target": stored["target"], "labels": stored["labels"]}
+
+    def _from_records(self, records: Iterable[Record]) -> Iterator[Example]:
+        for block, _ in self._blocks(records):
+            ids, numbers = self.tokenizer.wrap(join(block)).ids, noise.Document.of(block).sentences
+            example = teacher_forced(ids, ids, self.settings.start_token)
+            yield example | {"sentences": numbers.tolist()}
+
+
+class RestoreSpans(_FromBlocks):
+    """T5's pretraining."""
+
+    head = "language"
+
+    def __init__(self, recipe: Recipe, settings: Settings, tokenizer: Tokenizer) -> None:
+        super().__init__(recipe, settings, tokenizer)
+        if not tokenizer.sentinel_ids:
+            raise JaxbartError(
+                "The model has no sentinels such as <extra_id_0>, which span-corruption needs; "
+                "use one that has, such as google-t5/t5-small, or a --preset."
+            )
+        rate = recipe.noise_rate or noise.SpanCorruption.rate
+        self._corrupt = noise.SpanCorruption(tokenizer.sentinel_ids, rate)
+
+    def drawn(self, stored: Any, rng: np.random.Generator) -> Example:
+        source, target = (self.tokenizer.wrap(x).ids for x in self._corrupt(stored["text"], rng))
+        return teacher_forced(source, target, self.settings.start_token)
+
+    def _from_records(self, records: Iterable[Record]) -> Iterator[Example]:
+        rng = np.random.default_rng(0)
+        for block, _ in self._blocks(records):
+            if len(text := join(block)) > 1:
+                # Every draw has the same lengths, so one is stored for the packing to go by.
+                yield self.drawn({"text": text}, rng) | {"text": text}
+
+
+class MaskedLanguage(_FromBlocks):
+    head, shapes = "masked-language", (("encoder",),)
+
+    def drawn(self, stored: Any, rng: np.random.Generator) -> Example:
+        """Of the chosen tokens, BERT masks 80%, swaps 10% and leaves 10% (Devlin et al. 2019)."""
+        ids, places = stored["source"].copy(), np.flatnonzero(stored["labels"] != IGNORED)
+        count = max(noise.share_of(len(places), self.recipe.noise_rate or 0.15, rng), 1)
+        chosen, fate = rng.permutation(places)[:count], rng.random(count)
+        labels = np.full_like(ids, IGNORED)
+        labels[chosen] = ids[chosen]
+        swapped = np.where(
+            fate < 0.9, rng.integers(self.config.vocab_size, size=count), ids[chosen]
+        )
+        ids[chosen] = np.where(fate < 0.8, self._mask_id(), swapped)
+        return stored | {"source": ids, "labels": labels}
+
+    def _from_records(self, records: Iterable[Record]) -> Iterator[Example]:
+        self._mask_id()
+        for block, _ in self._blocks(records):
+            tokens = self.tokenizer.wrap(ids := join(block))
+            yield self._labelled(tokens, dict(enumerate(ids, tokens.last_start)))
+
+
+class CausalLanguage(_FromBlocks):
+    head, shapes = "language", (("decoder",),)
+
+    def _from_records(self, records: Iterable[Record]) -> Iterator[Example]:
+        end = np.atleast_1d(self.settings.options.get("eos_token_id", []))[:1].tolist()
+        for block, is_last in self._blocks(records):
+            if len(ids := self.tokenizer.wrap(join(block)).ids + end * is_last) > 1:
+                yield {"target": ids[:-1], "labels": ids[1:]}

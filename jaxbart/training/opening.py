@@ -1,0 +1,135 @@
+"""Begin a run in its folder, or check that a recipe resumes or extends the one that is there."""
+
+import json
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import jax
+from jax.experimental import multihost_utils
+
+from jaxbart.errors import JaxbartError
+from jaxbart.files.records import content_digest
+from jaxbart.storage import VERSION_KEY, only_writer, read_json_object, write_json
+from jaxbart.training import modules
+from jaxbart.training.checkpoints import saved_steps
+from jaxbart.training.objectives.base import read_options
+from jaxbart.training.prepared import Prepared
+from jaxbart.training.recipe import Recipe
+from jaxbart.training.run import FORMAT_VERSION, Run, deciding_settings
+
+_LENGTHS = ("steps", "epochs")
+
+
+@contextmanager
+def opened(recipe: Recipe, module: Any) -> Iterator[Run]:
+    """The run, ready to train. Only the first process writes, and it holds the folder's lock."""
+    run, leads = Run(recipe.out or ""), jax.process_index() == 0
+    options = read_options(recipe)
+    asked: dict[str, Any] = {
+        VERSION_KEY: FORMAT_VERSION,
+        "recipe": deciding_settings(recipe),
+        "data": {x: content_digest(getattr(recipe, x), options) for x in ("train", "valid")},
+    }
+    if module is not None:
+        asked["module"] = modules.replaced_children(module)
+
+    with ExitStack() as stack:
+        if leads:
+            stack.enter_context(_locked(run))
+            if not run.prepared.exists():
+                write_json(run.description, asked)
+                Prepared(run.prepared).write(recipe, module)
+        while not run.prepared.exists():
+            time.sleep(0.2)
+        _check_module(run, recipe, module)
+        _check_settings(run, asked)
+        if leads:
+            _extend(run, recipe)
+        if jax.process_count() > 1:
+            multihost_utils.sync_global_devices("opened")
+        yield run
+
+
+@contextmanager
+def _locked(run: Run) -> Iterator[None]:
+    is_ours = run.description.exists() and VERSION_KEY in read_json_object(run.description)
+    if run.folder.is_file() or not (is_ours or not any(run.folder.glob("[!.]*"))):
+        raise JaxbartError(f"{run.folder} exists and is not a run; choose another --out.")
+    try:
+        with only_writer(run.folder / ".lock", run.folder):
+            try:
+                yield
+            finally:
+                if not run.prepared.exists():  # Nothing was begun, so leave nothing behind.
+                    run.description.unlink(missing_ok=True)
+    finally:
+        with suppress(OSError):
+            run.folder.rmdir()
+
+
+def _check_settings(run: Run, asked: dict[str, Any]) -> None:
+    # Through a recipe, which gives a run from an earlier release the defaults of later settings.
+    begun, digests = deciding_settings(run.recipe()), run.described()["data"]
+    differences = []
+    for name, value in asked["recipe"].items():
+        if name in digests:
+            if asked["data"][name] != digests[name]:
+                differences.append(f"the {name} data has changed")
+        elif value != begun[name] and name not in _LENGTHS:
+            before, now = json.dumps(begun[name]), json.dumps(value)
+            differences.append(f"{name} was {before} and is now {now}")
+    if differences:
+        raise JaxbartError(
+            f"{run.folder} holds a run with other settings: {'; '.join(differences)}. "
+            "Restore them to resume it, or choose another --out."
+        )
+
+
+def _check_module(run: Run, recipe: Recipe, module: Any) -> None:
+    if "module" not in run.described():
+        if module is not None:
+            raise JaxbartError(f"{run.folder} holds a run without a module; choose another out.")
+        return
+    if module is None:
+        raise JaxbartError(
+            f"{run.folder} holds the run of a Flax module; build the module again, and resume "
+            "with training.train(recipe, module=module)."
+        )
+    begun = Prepared(run.prepared).module_description()
+    given = modules.describe(module, run.recipe().freeze)
+    for path in sorted(begun.keys() | given.keys()):
+        if begun.get(path) != given.get(path):
+            raise JaxbartError(
+                f"{run.folder} holds the run of another module: {path} was "
+                f"{begun.get(path, 'absent')} and is now {given.get(path, 'absent')}. Build the "
+                "module as before to resume it, or choose another out."
+            )
+
+
+def _extend(run: Run, recipe: Recipe) -> None:
+    """If `recipe` is longer than the run, make it the run's. A finished model is set aside."""
+    begun, prepared = run.recipe(), Prepared(run.prepared)
+    if (begun.steps, begun.epochs) == (recipe.steps, recipe.epochs):
+        return
+    before, after = prepared.steps(begun), prepared.steps(recipe)
+    if after < before:
+        raise JaxbartError(
+            f"{run.folder} holds a run of {before:,} steps, which cannot become {after:,}; a run "
+            "can only be extended. Raise steps or epochs, or choose another --out."
+        )
+    described, done = run.described(), max(saved_steps(run.checkpoints), default=0)
+    if after > before:
+        if run.model.exists():
+            if not done:
+                raise JaxbartError(
+                    f"{run.folder} has no checkpoint left to go on from; fine-tune its model/ "
+                    "in another --out."
+                )
+            earlier = run.model.with_name(f"model-{done}")
+            shutil.rmtree(run.model) if earlier.exists() else run.model.rename(earlier)
+        described = {"first_steps": before} | described | {"extended_at": done}
+    changed = {VERSION_KEY: FORMAT_VERSION, "recipe": deciding_settings(recipe)}
+    write_json(run.description, described | changed)

@@ -1,0 +1,198 @@
+"""What a training run does: the keys of its TOML file, which are also its flags."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+from jaxbart.config import DROPOUTS, PRESETS, Config
+from jaxbart.errors import JaxbartError, is_integer, is_list_of, require, require_choice, suggestion
+from jaxbart.files.rows import InputFormat
+from jaxbart.training.setting import checked, group
+
+Task = Literal["seq2seq", "denoise", "classify", "regress", "tag", "span", "masked-lm", "causal-lm"]
+Metric = Literal["loss", "rouge", "bleu", "accuracy", "f1"]
+BART_NOISES = ("masking", "deletion", "infilling", "permutation", "rotation")
+SPAN_CORRUPTION = "span-corruption"
+NOISES = (*BART_NOISES, SPAN_CORRUPTION)
+
+# Settings, and single values of settings, that only some tasks read.
+_TASKS_THAT_READ: dict[str, tuple[Task, ...]] = {
+    "pair_field": ("classify", "regress", "span"),
+    "target_field": ("seq2seq", "classify", "regress", "tag", "span"),
+    "source_prefix": ("seq2seq",),
+    "target_language": ("seq2seq",),
+    "noise": ("denoise",),
+    "noise_rate": ("denoise", "masked-lm"),
+    "teacher": ("seq2seq", "denoise", "classify", "tag", "masked-lm", "causal-lm"),
+    "distill=outputs": ("seq2seq",),
+    "metric=rouge": ("seq2seq",),
+    "metric=bleu": ("seq2seq",),
+    "metric=f1": ("seq2seq", "classify", "tag", "span"),
+}
+
+_model, _teacher, _data = group("Model"), group("Distillation"), group("Data")
+_optimiser, _saving = group("Optimiser"), group("Checkpoints")
+_machine = group("Where it runs", decides_result=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """The settings of `jaxbart train`; docs/training.md describes them."""
+
+    task: Task = _model("seq2seq", "What to learn.")
+    model: str | None = _model(None, "Fine-tune this Hub name or folder.")
+    revision: str | None = _model(None, "Its branch, tag or commit on the Hub.")
+    preset: str | None = _model(None, f"Start from random weights: {', '.join(PRESETS)}.")
+    architecture: Mapping[str, Any] = _model({}, "Change a config field, as dropout=0.2.")
+    keep_layers: Mapping[str, Any] = _model({}, "Keep only these, as decoder=0,6,11.")
+    add_tokens: Sequence[str] = _model((), "Add this to the vocabulary; may be repeated.")
+    freeze: Sequence[str] = _model((), "Leave the weights that match, as encoder or '*.bias'.")
+    lora_rank: int = _model(
+        0, "Train low-rank adapters of this rank, and not the weights.", 0, 1024
+    )
+    lora_alpha: float = _model(16.0, "Adapters are scaled by this over their rank.", 1e-6)
+    precision: Literal["float32", "bfloat16"] = _model(
+        "float32", "Of products; weights stay float32."
+    )
+
+    teacher: str | None = _teacher(None, "Learn from this Hub name or folder.")
+    distill: Literal["logits", "outputs"] = _teacher(
+        "logits", "Match its probabilities, or take the texts that it generates as targets."
+    )
+    teacher_weight: float = _teacher(0.5, "The share of the loss that is on its logits.", 0, 1)
+    teacher_temperature: float = _teacher(2.0, "Divides both models' logits.", 0.01, 100)
+
+    train: Sequence[str] = _data((), "A file or folder to learn from; may be repeated.")
+    valid: Sequence[str] = _data((), "A file or folder to measure on at each checkpoint.")
+    input_format: InputFormat | None = _data(None, "Read the files as this, whatever their names.")
+    encoding: str | None = _data(None, "Of the files, as cp1251; by default it is found out.")
+    lines: bool = _data(False, "Each line of the files is a text of its own.")
+    source_field: str | None = _data(
+        None, "The input; by default source, question for span, else text."
+    )
+    pair_field: str | None = _data(None, "A second input: for classify, or span's context.")
+    target_field: str | None = _data(None, "What to predict; by default target, label or answers.")
+    source_prefix: str = _data("", "Put this before each source, as 'summarize: '.")
+    source_language: str | None = _data(None, "For a multilingual model, as en_XX.")
+    target_language: str | None = _data(None, "The same; the trained model then writes it.")
+    special_tokens: bool = _data(False, "Read the likes of </s> in the data as tokens, not text.")
+    max_length: int | None = _data(None, "Tokens in an example; by default the model's window.", 8)
+    long: Literal["error", "truncate", "skip"] = _data("error", "For an example over max_length.")
+    noise: Sequence[str] = _data(("permutation", "infilling"), f"For denoise: {', '.join(NOISES)}.")
+    noise_rate: float | None = _data(
+        None, "Share of tokens to hide: 0.3, or 0.15 for masked-lm and span-corruption.", 0.001, 1
+    )
+    seed: int = _data(0, "For weights, order, noise and dropout.", 0, 2**31 - 1)
+
+    steps: int = _optimiser(1000, "Updates in the whole run.", 1)
+    epochs: float | None = _optimiser(None, "Passes over the data, in place of steps.", 1e-6)
+    batch_tokens: int = _optimiser(2048, "Tokens in an update, on the longer side.", 1, 2**26)
+    accumulate: int = _optimiser(
+        1, "Split each update into this many passes, to save memory.", 1, 4096
+    )
+    learning_rate: float | None = _optimiser(
+        None, "At its peak; the default suits the model.", 1e-12
+    )
+    schedule: Literal["linear", "polynomial", "inverse-sqrt"] = _optimiser(
+        "linear", "After warm-up."
+    )
+    warmup_steps: int | None = _optimiser(None, "By default a tenth of the steps, up to 4,000.")
+    decay_power: float = _optimiser(2.0, "Of the polynomial schedule.", 0, 100)
+    weight_decay: float = _optimiser(0.01, "AdamW's; biases and norms are spared.")
+    adam_beta2: float = _optimiser(0.98, "AdamW's second decay rate.", 0, 0.999999)
+    clip_norm: float = _optimiser(1.0, "The largest gradient norm; 0 is no limit.")
+    label_smoothing: float = _optimiser(0.0, "Probability spread over all labels.", 0, 0.99)
+
+    checkpoint_every: int = _saving(500, "Steps between checkpoints, which also validate.", 1)
+    metric: Metric = _saving("loss", "What makes a checkpoint the best, on the validation data.")
+    patience: int = _saving(0, "Stop after this many checkpoints with no new best; 0 is never.")
+    keep: int = _saving(3, "Keep this many of the latest, and the best.", 1)
+    final: Literal["last", "best", "average"] = _saving("last", "Which weights become model/.")
+
+    out: str | None = _machine(None, "The run's folder.")
+    remat: bool = _machine(False, "Recompute activations, to save memory.")
+    sharding: Literal["data", "full", "tensor"] = _machine(
+        "data", "Copy the state to each device, split it, or split each layer's work."
+    )
+    coordinator: str | None = _machine(None, "HOST:PORT of process 0, for several processes.")
+    processes: int = _machine(1, "How many processes train together.", 1)
+    process_id: int = _machine(0, "Which of them this is.")
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            object.__setattr__(self, setting.name, checked(setting, getattr(self, setting.name)))
+        self._check_model()
+        self._check_data()
+        self._check_combinations()
+
+    def sets(self, name: str) -> bool:
+        """Whether the setting differs from its default."""
+        return bool(getattr(self, name) != getattr(Recipe, name, {}))
+
+    def require_start(self) -> None:
+        """Only a run that is given a module can do without both a model and a preset."""
+        if (self.model is None) == (self.preset is None):
+            raise JaxbartError(
+                "Give either --model NAME to fine-tune, or --preset NAME to start from scratch."
+            )
+
+    def _refuse(self, reason: str, *names: str) -> None:
+        for name in filter(self.sets, names):
+            raise JaxbartError(f"{name} is {reason}; leave it out.")
+
+    def _check_model(self) -> None:
+        if self.preset is not None:
+            self.require_start()
+            require_choice("preset", self.preset, PRESETS)
+        if self.model is None:
+            self._refuse("for a --model", "lora_rank", "revision", "keep_layers")
+        known = {x.name for x in fields(Config)} - {"head", "labels"}
+        for name in self.architecture:
+            if name not in known:
+                raise JaxbartError(f"architecture has no field {name}.{suggestion(name, known)}")
+            if self.model and name not in DROPOUTS:
+                remedy = "use --keep-layers" if "layers" in name else "change it in a --preset"
+                raise JaxbartError(f"A trained model's {name} is fixed; {remedy}.")
+        for side, layers in self.keep_layers.items():
+            require_choice("A key of keep_layers", side, ("encoder", "decoder"))
+            holds = is_list_of(layers, is_integer) and len(layers) > 0
+            require(holds, f"keep_layers.{side}", layers, "a list of layers, numbered from 0")
+
+    def _check_data(self) -> None:
+        if not self.train or not self.out:
+            raise JaxbartError("Give --train FILE to learn from, and --out FOLDER for the run.")
+        if "-" in (*self.train, *self.valid):
+            raise JaxbartError("Training reads its data more than once; give a file, not -.")
+        for noise in self.noise:
+            require_choice("noise", noise, NOISES)
+        if SPAN_CORRUPTION in self.noise and len(self.noise) > 1:
+            raise JaxbartError(f"{SPAN_CORRUPTION} has targets of its own; give no other noise.")
+        judged = self.final == "best" or self.sets("metric") or self.patience
+        if judged and not self.valid:
+            raise JaxbartError(
+                "final=best, metric and patience are judged on validation data; give --valid FILE."
+            )
+        for key, tasks in _TASKS_THAT_READ.items():
+            name, _, value = key.partition("=")
+            is_used = getattr(self, name) == value if value else self.sets(name)
+            if is_used and self.task not in tasks:
+                raise JaxbartError(f"{key} is only for {' and '.join(tasks)}; leave it out.")
+
+    def _check_combinations(self) -> None:
+        if self.epochs is not None:
+            self._refuse("worked out from epochs", "steps")
+        else:
+            self.check_warmup(self.steps)
+        if self.teacher is None:
+            self._refuse("for a --teacher", "distill")
+        if self.teacher is None or self.distill != "logits":
+            self._refuse("for a --teacher's logits", "teacher_weight", "teacher_temperature")
+        if (self.processes > 1) != bool(self.coordinator) or self.process_id >= self.processes:
+            raise JaxbartError(
+                "Several processes each need --coordinator HOST:PORT, --processes N and a "
+                "--process-id below N."
+            )
+
+    def check_warmup(self, steps: int) -> None:
+        if (self.warmup_steps or 0) > steps and self.schedule != "inverse-sqrt":
+            raise JaxbartError(f"warmup_steps exceeds steps ({steps}); lower it.")

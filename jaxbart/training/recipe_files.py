@@ -1,0 +1,105 @@
+"""Recipes from a TOML file and flags. A setting with several values makes a sweep of runs."""
+
+import itertools
+import re
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, get_origin
+
+from jaxbart.errors import JaxbartError, suggestion
+from jaxbart.files.text import open_text
+from jaxbart.training.recipe import Recipe
+
+_SETTINGS = {setting.name: setting for setting in fields(Recipe)}
+_TABLES = [name for name, setting in _SETTINGS.items() if get_origin(setting.type) is Mapping]
+_MOST_RUNS = 1000
+
+
+def read_recipes(path: str | None, overrides: Mapping[str, Any]) -> list[Recipe]:
+    """The TOML file at `path`, if there is one, under `overrides`.
+
+    There is a recipe for each combination of the listed values, each in a folder of its own.
+    """
+    stored = _flattened(_read_toml(path), path) if path is not None else {}
+    given = _flattened(overrides, "The command")
+    if given.keys() & {"steps", "epochs"}:  # Either of them overrides both.
+        stored = {name: x for name, x in stored.items() if name not in ("steps", "epochs")}
+    settings = stored | given
+    swept = {name: values for name, values in settings.items() if _is_swept(name, values)}
+    if not swept:
+        return [Recipe(**_nested(settings))]
+
+    recipes: dict[str, Recipe] = {}
+    for chosen in _combinations(swept):
+        out = settings.get("out")
+        folder = Path(out, _folder_name(chosen)) if out and isinstance(out, str | Path) else out
+        recipe = Recipe(**_nested(settings | chosen | {"out": folder}))
+        if recipes.setdefault(str(folder).casefold(), recipe) is not recipe:
+            raise JaxbartError(f"Two runs of the sweep would share {folder}; list each value once.")
+    if Path(settings["out"], "run.json").exists():
+        raise JaxbartError(f"{settings['out']} holds a single run; choose another --out.")
+    return list(recipes.values())
+
+
+def takes_list(name: str) -> bool:
+    is_sequence = name in _SETTINGS and get_origin(_SETTINGS[name].type) is Sequence
+    return is_sequence or name.startswith("keep_layers.")
+
+
+def _read_toml(path: str) -> dict[str, Any]:
+    with open_text(path) as file:
+        try:
+            return tomllib.loads(file.read())
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            raise JaxbartError(f"{path} is not valid TOML ({error}); fix it.") from None
+
+
+def _flattened(settings: Mapping[str, Any], origin: str) -> dict[str, Any]:
+    """With the entries of tables under dotted names, such as `architecture.dropout`."""
+    flat = {}
+    for key, value in settings.items():
+        name = key.replace("-", "_")
+        table, dot, _ = name.partition(".")
+        if table not in (_TABLES if dot else _SETTINGS):
+            hint = suggestion(name, _SETTINGS)
+            raise JaxbartError(f"{origin} has the unknown setting {name}.{hint}")
+        if name not in _TABLES:
+            flat[name] = value
+        elif isinstance(value, Mapping):
+            flat |= {f"{name}.{entry}": x for entry, x in value.items()}
+        else:
+            raise JaxbartError(f"{name} must be a table, not {value!r}.")
+    return flat
+
+
+def _nested(flat: Mapping[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {table: {} for table in _TABLES}
+    for name, value in flat.items():
+        table, dot, entry = name.partition(".")
+        (nested[table] if dot else nested)[entry or name] = value
+    return nested
+
+
+def _is_swept(name: str, value: Any) -> bool:
+    """A setting whose value is a list anyway is swept by a list of lists."""
+    setting = _SETTINGS[name.partition(".")[0]]
+    if not (isinstance(value, list) and value and setting.metadata["decides"]):
+        return False
+    return not takes_list(name) or all(isinstance(x, list) for x in value)
+
+
+def _combinations(swept: Mapping[str, list[Any]]) -> Iterator[dict[str, Any]]:
+    for count, values in enumerate(itertools.product(*swept.values())):
+        if count == _MOST_RUNS:
+            raise JaxbartError(f"The sweep has over {_MOST_RUNS:,} runs; list fewer values.")
+        yield dict(zip(swept, values, strict=True))
+
+
+def _folder_name(chosen: Mapping[str, Any]) -> str:
+    def spelt(value: Any) -> str:
+        text = "+".join(map(str, value)) if isinstance(value, list) else str(value)
+        return re.sub(r"[^\w.+-]", "_", text)
+
+    return ",".join(f"{name}={spelt(value)}" for name, value in sorted(chosen.items()))

@@ -1,0 +1,88 @@
+"""Measures of a model's outputs on the validation data, for the recipe's `metric`."""
+
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxbart.analysis import metrics
+from jaxbart.engine.examples import IGNORED
+from jaxbart.hub.checkpoint import Checkpoint
+from jaxbart.tasks.answer import Answerer
+from jaxbart.tasks.generation import Generation
+from jaxbart.tasks.runtime import Runtime
+from jaxbart.training.history import Metrics
+from jaxbart.training.objectives import Objective, Seq2Seq, Span
+
+_SAMPLES, _SAMPLE_LENGTH = 3, 300
+
+
+def measure_texts(objective: Objective, weights: Any) -> Metrics:
+    """Of generated targets, by the model's own decoding defaults, or of answers."""
+    recipe = objective.recipe
+    runtime = Runtime(Checkpoint(weights, objective.settings, objective.tokenizer))
+    records = list(objective.records(recipe, recipe.valid))
+    if isinstance(objective, Span):
+        answerer = Answerer(runtime, window=objective.window, stride=objective.stride)
+        answers = answerer.run(answerer.prepare(x.values[:2], x.place) for x in records)
+        outputs = [x.answer for x in answers]
+    else:
+        assert isinstance(objective, Seq2Seq)
+        sources = [(x, ids) for x in records if (ids := objective.source_ids(x.text))]
+        records, generation = [x for x, _ in sources], Generation(runtime, seed=0, batch_size=16)
+        results = generation.run(generation.prepare(ids, x.place) for x, ids in sources)
+        outputs = [x.text.strip() for x in results]
+
+    references = metrics.references_of(records, are_answers=isinstance(objective, Span))
+    if recipe.metric == "rouge":
+        found = metrics.rouge(outputs, references)
+        found["rouge"] = statistics.fmean(found[x] for x in ("rouge1", "rouge2", "rougeLsum"))
+    else:
+        found = (metrics.bleu if recipe.metric == "bleu" else metrics.squad)(outputs, references)
+    samples = [
+        {"source": record.text[:_SAMPLE_LENGTH], "output": output, "reference": wanted[0]}
+        for record, output, wanted in zip(records[:_SAMPLES], outputs, references, strict=False)
+    ]
+    scores = {f"valid_{name}": x for name, x in found.items() if isinstance(x, float)}
+    return scores | {"samples": samples}
+
+
+def label_f1(names: Sequence[str], is_tagging: bool, batches: Iterable[Any]) -> float:
+    """Out of 100: the mean over classes, or over all labels of a multi-label text, or entities.
+
+    Each batch has its tokens' `labels`, the `predicted` ones, and the `examples` that they are in.
+    """
+    agreed, totals = Counter[Any](), Counter[Any]()
+    for labels, predicted, examples in batches:
+        if labels.ndim > examples.ndim:
+            marked = ~np.isnan(labels[..., 0])
+            wanted, found = (
+                {(None, *x) for x in np.argwhere(y[marked])} for y in (labels, predicted)
+            )
+        else:
+            marked = labels != IGNORED
+            texts = list(zip(np.nonzero(marked)[0], examples[marked], strict=True))
+            wanted, found = (
+                _entities([names[x] for x in y[marked]], texts)
+                if is_tagging
+                else {(x, place) for place, x in enumerate(y[marked])}
+                for y in (labels, predicted)
+            )
+        agreed.update(group for group, *_ in wanted & found)
+        totals.update(group for group, *_ in [*wanted, *found])
+    return 100 * statistics.fmean([2 * agreed[x] / totals[x] for x in totals] or [1])
+
+
+def _entities(tags: Sequence[str], texts: Sequence[Any]) -> set[tuple[Any, ...]]:
+    """Runs of B- and I- tags, as CoNLL's scorer reads them. Any other tag but O is one word."""
+    entities: list[list[Any]] = []
+    for place, tag in enumerate(tags):
+        prefix, kind = (tag[0], tag[2:]) if tag[:2] in ("B-", "I-", "E-", "S-") else ("S", tag)
+        follows = bool(entities) and entities[-1][1:3] == [texts[place], kind]
+        if prefix in "IE" and follows and entities[-1][-1] == place - 1:
+            entities[-1][-1] = place
+        elif tag != "O":
+            entities.append([None, texts[place], kind, place, place])
+    return set(map(tuple, entities))

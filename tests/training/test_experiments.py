@@ -1,0 +1,105 @@
+"""What an experiment asks of a run: surgery, freezing, teachers, metrics, sweeps and comparing."""
+
+import json
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxbart
+from jaxbart import JaxbartError
+from jaxbart.analysis.metrics import rouge
+from jaxbart.training import Recipe, train
+from jaxbart.training.freezing import trained_paths
+from jaxbart.training.history import read_metrics
+from jaxbart.training.prepared import Prepared
+from jaxbart.training.run import Run, deciding_settings
+from tests.support import FAMILIES, family, same_params, write_rows
+from tests.training.runs import TEXTS, metrics, recipe
+
+BART = {"model": FAMILIES / "bart", "preset": None, "architecture": {}}
+
+
+def prepared(folder, **settings):
+    asked = recipe(folder, **settings)
+    (result := Prepared(folder / "prepared")).write(asked, None)
+    return result.start(asked), result.corpora(asked)[0]
+
+
+def test_patterns_match_paths_or_their_holders_and_the_last_wins():
+    paths = ["encoder.layers.1.bias", "encoder.layers.10.bias", "encoder.layers.1.weight", "head.a"]
+    assert trained_paths(paths, ["encoder.layers.1"]) == {paths[1], paths[3]}
+    assert trained_paths(paths, ["*", "!*.bias", "*.10"]) == {paths[0]}
+    with pytest.raises(JaxbartError, match=r"matches no weight.*Did you mean encoder\?"):
+        trained_paths(paths, ["encodr"])
+    with pytest.raises(JaxbartError, match="nothing to train"):
+        trained_paths(paths, ["*"])
+
+
+def test_a_student_with_one_layer_is_distilled_and_stops_early_by_rouge(tmp_path):
+    teacher = family("bart")
+    settings = {"keep_layers": {"decoder": [1]}, "freeze": ["encoder", "embedding"]}
+    settings |= {"teacher": BART["model"], "metric": "rouge", "patience": 1, "final": "best"}
+    student = jaxbart.load(train(recipe(tmp_path, **BART | settings, learning_rate=1e-7)))
+    assert same_params(student.params["encoder"], teacher.params["encoder"])
+    [kept], original = student.params["decoder"]["layers"], teacher.params["decoder"]["layers"][1]
+    weights = [x["feed_forward"]["expand"]["weight"] for x in (kept, original)]
+    assert 0 < abs(weights[0] - weights[1]).max() < 1e-6
+
+    *_, last = read_metrics(tmp_path / "run")
+    rows = list(map(json.loads, (tmp_path / "rows.jsonl").read_text().splitlines()))
+    outputs = [x.text.strip() for x in student.generate([row["source"] for row in rows])]
+    assert (last["step"], [x["output"] for x in last["samples"]]) == (4, outputs[:3])
+    assert last["valid_rouge1"] == rouge(outputs, [[row["target"]] for row in rows])["rouge1"]
+    assert metrics(tmp_path, "valid_rouge")[2] == last["valid_rouge"]
+
+
+def test_a_teachers_outputs_are_the_targets_and_its_logits_need_the_same_vocabulary(tmp_path):
+    sources = write_rows(tmp_path / "sources.jsonl", [{"source": x} for x in TEXTS])
+    start, corpus = prepared(
+        tmp_path, **BART, teacher=BART["model"], distill="outputs", train=sources
+    )
+    targets = [start.tokenizer.decode(corpus[x]["labels"].tolist()) for x in range(len(corpus))]
+    assert targets == [x.text.strip() for x in family("bart").generate(TEXTS)]
+    with pytest.raises(JaxbartError, match="differ in their vocabulary"):
+        train(recipe(tmp_path, teacher=BART["model"]))
+
+
+def test_an_added_token_is_one_id_that_starts_as_the_mean(tmp_path):
+    path = write_rows(tmp_path / "a.jsonl", [{"source": "<hl>", "target": "a"}])
+    start, corpus = prepared(tmp_path, **BART, add_tokens=["<hl>"], train=path)
+    old, new = family("bart").params["embedding"]["weight"], start.params["embedding"]["weight"]
+    assert corpus[0]["source"].tolist() == [0, len(old), 2]
+    assert_allclose(new, np.vstack([old, old.mean(0)]), atol=1e-6)
+    with pytest.raises(JaxbartError, match="thaw the embedding"):
+        train(recipe(tmp_path, **BART, add_tokens=["<hl>"], freeze=["embedding"]))
+
+
+def test_a_preset_gets_sentinels_for_span_corruption(tmp_path):
+    settings = {"task": "denoise", "noise": ["span-corruption"], "source_field": "source"}
+    start, corpus = prepared(tmp_path, **settings)
+    first = start.tokenizer.sentinel_ids[0]
+    assert corpus[0]["labels"][0] == first in corpus[0]["source"]
+
+
+def stored_run(folder, losses, **settings):
+    asked = Recipe(preset="gpt2", train="a", valid="b", out=folder, final="best", **settings)
+    folder.mkdir(parents=True)
+    described = {"recipe": deciding_settings(asked), "data": {"train": "1", "valid": "2"}}
+    Run(folder).description.write_text(json.dumps(described))
+    lines = [{"step": step, "loss": 1.0, "valid_loss": x} for step, x in enumerate(losses, 1)]
+    write_rows(folder / "metrics.jsonl", lines)
+
+
+def test_compare_shows_what_differs_with_the_mean_and_spread_of_seeds(tmp_path, invoke):
+    stored_run(tmp_path / "sweep" / "a", [3.0, 1.0, 2.0])
+    stored_run(tmp_path / "sweep" / "b", [3.0, 2.0, 2.5], seed=1)
+    stored_run(tmp_path / "other", [4.0], architecture={"dropout": 0.3})
+    arguments = ["compare", tmp_path / "sweep", tmp_path / "other", "--plot", tmp_path / "a.png"]
+    groups = json.loads(invoke(*arguments, "--format", "json"))["groups"]
+    assert [(x["settings"], x["metrics"]["valid_loss"]) for x in groups] == [
+        ({"architecture.dropout": None}, {"mean": 1.5, "deviation": pytest.approx(0.5**0.5)}),
+        ({"architecture.dropout": 0.3}, {"mean": 4.0, "deviation": None}),
+    ]
+    assert "1.500 ± 0.707" in invoke(*arguments)
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
