@@ -30,7 +30,8 @@ def token_offsets(tokenizer: Tokenizer, text: str, ids: Sequence[int]) -> list[S
     pieces = list(tokenizer.pieces(ids))
     offsets, cursor, last_end = list[Span](), 0, 0
     for index, piece in enumerate(pieces):
-        if piece is None and origins[cursor] < last_end:  # It is part of a character such as ½.
+        if piece is None and origins[cursor] < last_end and not _is_mark(letters, cursor):
+            # It is part of a character that became several, such as ½.
             span, cursor = (origins[cursor], last_end), cursor + 1
         elif piece is None:
             span = _unknown_span(tokenizer, text, last_end)
