@@ -9,17 +9,21 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from jaxbart.config import Precision
-from jaxbart.errors import JaxbartError
+from jaxbart.config import Config, Precision
+from jaxbart.errors import JaxbartError, blamed_on
 from jaxbart.functional.params import Params
+from jaxbart.hub.adapters import ADAPTER_CONFIG, Adapter
 from jaxbart.hub.families import family_that_holds
+from jaxbart.hub.family import NATIVE
 from jaxbart.hub.locate import locate
+from jaxbart.hub.sentence_transformers import MODULES_FILE, read_embedding, transformer_folder
 from jaxbart.hub.settings import Settings, read_settings, write_settings
-from jaxbart.hub.tensors import WEIGHTS_FILE
+from jaxbart.hub.tensors import Tensors
+from jaxbart.hub.weight_files import WEIGHTS_FILE, has_weights
 from jaxbart.hub.weights import load_params
 from jaxbart.storage import require_unused, whole_or_absent
 from jaxbart.tokenize.tokenizer import Tokenizer
-from jaxbart.tokenize.tokenizer_files import read_tokenizer
+from jaxbart.tokenize.tokenizer_files import TOKENIZER_FILES, read_tokenizer
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,19 @@ class Checkpoint:
     params: Params
     settings: Settings
     tokenizer: Tokenizer | None
+
+
+@dataclass(frozen=True)
+class _Folders:
+    """Where a checkpoint's parts are. An adapter takes from its base what it lacks itself."""
+
+    own: Path
+    base: Path
+    adapter: Adapter | None
+
+    def that_has(self, *names: str) -> Path:
+        own = transformer_folder(self.own)
+        return own if any((own / x).exists() for x in names) else transformer_folder(self.base)
 
 
 def read_checkpoint(
@@ -37,10 +54,62 @@ def read_checkpoint(
     subfolder: str | None = None,
     compact: bool = False,
 ) -> Checkpoint:
-    folder = locate(model, revision, subfolder=subfolder)
-    settings, tokenizer = read_settings(folder), read_tokenizer(folder)
-    params = load_params(folder, settings.family, settings.config, precision, compact=compact)
-    return Checkpoint(params, settings, tokenizer)
+    """Read a model, or a LoRA adapter merged into the model that it names.
+
+    Args:
+        model, revision, subfolder: as for `locate`.
+        precision, compact: as for `load_params`.
+    """
+    folders = _find(model, revision, subfolder, weights=True)
+    settings = _settings(folders)
+    family, config = settings.family, settings.config
+    tokenizer = read_tokenizer(folders.that_has(*TOKENIZER_FILES), family.model_type)
+    with_modules = folders.own if (folders.own / MODULES_FILE).exists() else folders.base
+    embedding = read_embedding(with_modules, config.d_model)
+
+    tensors = Tensors(transformer_folder(folders.base), family.prefix, rename=family is not NATIVE)
+    if not config.tie_word_embeddings:
+        for name, original in family.copied_if_absent.items():
+            if name not in tensors.by_name and original in tensors.by_name:
+                tensors.by_name[name] = tensors.by_name[original]
+    if folders.adapter:
+        base = read_settings(tensors.folder).config
+        for name in family.stored_names(base) - family.stored_names(config):
+            tensors.by_name.pop(name, None)  # The head that the adapter's own replaces.
+        folders.adapter.merge_into(tensors, family, config)
+    if embedding and config.head == "masked-language":
+        # These often name the class that they were trained from, but have dropped its head.
+        bare = replace(config, head="none")
+        if not tensors.names & family.stored_names(config) - family.stored_names(bare):
+            config = bare
+    params = load_params(tensors, family, config, precision, compact=compact)
+    return Checkpoint(params, replace(settings, config=config, embedding=embedding), tokenizer)
+
+
+def read_config(
+    model: str | os.PathLike[str], revision: str | None = None, *, subfolder: str | None = None
+) -> Config:
+    """The architecture alone, for which no model's weights are downloaded."""
+    return _settings(_find(model, revision, subfolder, weights=False)).config
+
+
+def _find(
+    model: str | os.PathLike[str], revision: str | None, subfolder: str | None, *, weights: bool
+) -> _Folders:
+    folder = locate(model, revision, subfolder=subfolder, weights=weights)
+    if not (folder / ADAPTER_CONFIG).exists():
+        return _Folders(folder, folder, None)
+    adapter = Adapter(folder)
+    if has_weights(folder):
+        return _Folders(folder, folder, adapter)
+    with blamed_on(f"{os.fspath(model)} is an adapter, and needs its base model"):
+        return _Folders(folder, locate(*adapter.base, weights=weights), adapter)
+
+
+def _settings(folders: _Folders) -> Settings:
+    folder = folders.that_has("config.json")
+    defaults = folders.that_has("generation_config.json")
+    return read_settings(folder, defaults_folder=defaults, adapter=folders.adapter)
 
 
 def require_tokenizer(tokenizer: Tokenizer | None) -> Tokenizer:

@@ -9,12 +9,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxbart.config import Config, Head, Precision
-from jaxbart.errors import JaxbartError, require
+from jaxbart.config import MOST_LABELS, Config, Head, Precision
+from jaxbart.errors import JaxbartError, require, require_integer
 from jaxbart.functional.params import parameter_shapes
 
 # Our module or parameter, with {n} for a layer's number -> their module, or several to be joined.
 Names = Mapping[str, str | tuple[str, ...]]
+
+_SAME_ACTIVATION = {"gelu_python": "gelu", "gelu_fast": "gelu_new", "gelu_pytorch_tanh": "gelu_new"}
 
 
 @dataclass(frozen=True)
@@ -68,8 +70,10 @@ class Family:
         prefix: what classes with a head put before the names of `body`.
         body, heads: where the tensors are. A name that ends in ! is whole; others are modules.
         tied: the names that a tied parameter may also have.
+        copied_if_absent: an untied tensor that a file may lack -> the tensor that it then equals.
         ignored: a pattern for tensors that compute nothing for any head of ours.
         position_offset: rows at the start of the position table that are never read.
+        default_labels: how many a classifier has if config.json does not say.
         transposed: whether the layers' weights are stored [in, out].
     """
 
@@ -83,25 +87,38 @@ class Family:
     body: Names = field(default_factory=dict)
     heads: Mapping[Head, Names] = field(default_factory=dict)
     tied: Names = field(default_factory=dict)
+    copied_if_absent: Mapping[str, str] = field(default_factory=dict)
     ignored: str = ""
     position_offset: int = 0
+    default_labels: int = 2
     transposed: bool = False
 
     def read_config(self, stored: Mapping[str, Any]) -> Config:
         for key, value in self.assumed.items():
             require(stored.get(key, value) == value, key, stored.get(key), repr(value))
         head, labels = self._head(stored), ()
-        if head == "classifier":
-            labels = _labels(stored)
-        return Config(**{**self.traits, **self.read_settings(stored)}, head=head, labels=labels)
+        if head in ("classifier", "tokens"):
+            labels = _labels(stored, self.default_labels)
+        settings = {**self.traits, **self.read_settings(stored)}
+        if (activation := str(settings["activation_function"])) in _SAME_ACTIVATION:
+            settings["activation_function"] = _SAME_ACTIVATION[activation]
+        if head == "none":
+            settings["decoder_layers"] = 0
+        return Config(**settings, head=head, labels=labels)
 
     def read_settings(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        if "num_attention_heads" in stored:  # Every family also takes this name, and prefers it.
+            side = "decoder" if self.traits.get("encoder_layers") == 0 else "encoder"
+            key, _ = self.settings[f"{side}_attention_heads"]
+            stored = {**stored, key: stored["num_attention_heads"]}
         return {ours: stored.get(*theirs) for ours, theirs in self.settings.items()}
 
     def write_config(self, config: Config) -> dict[str, Any]:
         """The nearest config.json. Only reading it back tells whether the family fits."""
-        classes = [name for name, head in self.architectures.items() if head == config.head]
-        stored = {"model_type": self.model_type, "architectures": classes[:1]}
+        stored = {
+            "model_type": self.model_type,
+            "architectures": self.classes_with(config.head)[:1],
+        }
         # Reversed, so that the first of the fields that share a key is the one written.
         settings = {
             key: getattr(config, ours) for ours, (key, _) in reversed([*self.settings.items()])
@@ -110,6 +127,12 @@ class Family:
             settings["id2label"] = {str(index): label for index, label in enumerate(config.labels)}
             settings["label2id"] = {label: index for index, label in enumerate(config.labels)}
         return stored | dict(sorted(settings.items()))
+
+    def classes_with(self, head: Head) -> list[str]:
+        return [name for name, found in self.architectures.items() if found == head]
+
+    def stored_names(self, config: Config) -> set[str]:
+        return {name for stored in jax.tree.leaves(self.layout(config)) for name in stored.names}
 
     def layout(self, config: Config, *, prefixed: bool = False) -> dict[str, Any]:
         """The tree of `functional.params.Params`, with a `Stored` at each leaf."""
@@ -182,8 +205,11 @@ def _as_tuple(names: str | tuple[str, ...]) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else names
 
 
-def _labels(stored: Mapping[str, Any]) -> Any:
-    named = stored.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
+def _labels(stored: Mapping[str, Any], default_count: int) -> tuple[str, ...]:
+    if not (named := stored.get("id2label")):
+        count = stored.get("num_labels", default_count)
+        require_integer("num_labels", count, 1, MOST_LABELS)
+        return tuple(f"LABEL_{index}" for index in range(count))
     is_table = isinstance(named, dict) and set(named) == set(map(str, range(len(named))))
     require(is_table, "id2label", named, "an object whose keys count from 0")
     return tuple(str(named[str(index)]) for index in range(len(named)))

@@ -8,8 +8,10 @@ from jaxbart.config import Config
 from jaxbart.decoding.defaults import SUPPORTED, UNSUPPORTED
 from jaxbart.engine.examples import Example
 from jaxbart.errors import JaxbartError, require, require_choice
+from jaxbart.hub.adapters import Adapter
 from jaxbart.hub.families import family_named
 from jaxbart.hub.family import NATIVE, Family
+from jaxbart.hub.sentence_transformers import Embedding
 from jaxbart.storage import VERSION_KEY, check_version, read_json_object, write_json
 from jaxbart.tokenize.tokenizer import Wrapped
 
@@ -28,7 +30,7 @@ class Settings:
     options_by_task: dict[str, dict[str, Any]] = field(default_factory=dict)
     # What a classifier was trained for. Without it, one label is a yes or no, and more compete.
     problem_type: ProblemType | None = None
-    is_multi_label: bool = False
+    embedding: Embedding | None = None
 
     @property
     def start_token(self) -> int:
@@ -51,12 +53,20 @@ class Settings:
         return source | {"target": [ids[-1] if start is None else start, *ids[:-1]]}
 
 
-def read_settings(folder: Path) -> Settings:
-    path, generation_path = folder / "config.json", folder / "generation_config.json"
+def read_settings(
+    folder: Path, *, defaults_folder: Path | None = None, adapter: Adapter | None = None
+) -> Settings:
+    """Read `folder`'s config.json, as an `adapter` changes it.
+
+    The generation_config.json is that of `defaults_folder`, or else of `folder`.
+    """
+    path = folder / "config.json"
+    generation_path = (defaults_folder or folder) / "generation_config.json"
     stored = read_json_object(path)
     check_version(stored, FORMAT_VERSION, path)
     try:
         family = family_named(stored.get("model_type"))
+        stored = adapter.adapt_config(stored, family) if adapter else stored
         config = family.read_config(stored)
         tasks = stored.get("task_specific_params") or {}
         are_objects = isinstance(tasks, dict) and all(isinstance(x, dict) for x in tasks.values())
@@ -84,6 +94,8 @@ def write_settings(folder: Path, settings: Settings) -> None:
     if settings.problem_type:
         stored["problem_type"] = settings.problem_type
     write_json(folder / "config.json", stored)
+    if settings.embedding and (settings.config.head == "none" or settings.config.scores_tokens):
+        settings.embedding.save(folder)
     if settings.config.head == "language":
         write_json(folder / "generation_config.json", dict(sorted(settings.options.items())))
 

@@ -10,13 +10,22 @@ from jaxtyping import Array
 
 from jaxbart.config import Config
 from jaxbart.engine.examples import Batch, Example
-from jaxbart.errors import JaxbartError, is_list_of, require, require_choice
+from jaxbart.errors import JaxbartError, is_integer, is_list_of, require, require_choice
 from jaxbart.functional import heads
 from jaxbart.functional.params import Params
 from jaxbart.tasks.passes import run_passes
 from jaxbart.tasks.runtime import Runtime
-from jaxbart.tasks.sources import CUT_OR_REFUSE, Long, checked_pair, excess_to_cut, fitted, words_of
+from jaxbart.tasks.sources import (
+    CUT_OR_REFUSE,
+    Long,
+    checked_pair,
+    excess_to_cut,
+    fitted,
+    ids_of,
+    source_parts,
+)
 from jaxbart.tasks.task import checked_batch_size
+from jaxbart.tokenize.tokenizer import Wrapped
 
 TEMPLATE = "This example is {}."
 
@@ -53,7 +62,7 @@ class Classifier:
             )
             self._labels = tuple(dict.fromkeys(labels))
             texts = (template.replace("{}", label) for label in self._labels)
-            self._hypotheses = [words_of(runtime.tokenizer, text, "A label") for text in texts]
+            self._hypotheses = [ids_of(runtime, text, "A label") for text in texts]
             self._entails, self._contradicts = _inference_labels(runtime.config.labels)
         elif template != TEMPLATE:
             raise JaxbartError("template is for zero-shot labels; give labels too.")
@@ -64,18 +73,16 @@ class Classifier:
 
     def prepare(self, input: Any, name: str) -> list[Example]:
         runtime = self._runtime
-        is_single = isinstance(input, str) or self._hypotheses
-        texts = [input] if is_single else checked_pair(input, name, "two texts")
-        words = [words_of(runtime.tokenizer, text, name) for text in texts]
         if self._hypotheses:
-            # The text is tokenised and cut once, so that every label is judged on the same words.
-            room = runtime.tokenizer.room(runtime.window, 2) - max(map(len, self._hypotheses))
-            if room < 1:
-                raise JaxbartError("A label fills the model's window; shorten it.")
-            excess_to_cut(len(words[0]), room, name, self._long)
-        pairs = [[words[0][:room], hypothesis] for hypothesis in self._hypotheses] or [words]
-        wrapped = (fitted(runtime, name, self._long, *pair) for pair in pairs)
-        return list(map(runtime.settings.example_of, wrapped))
+            wrapped = self._with_each_hypothesis(ids_of(runtime, input, name, self._long), name)
+        elif is_list_of(input, is_integer):
+            [ids] = source_parts(runtime, input, name, self._long)
+            wrapped = [Wrapped(ids, [0] * len(ids), 0)]
+        else:
+            texts = [input] if isinstance(input, str) else checked_pair(input, name, "two texts")
+            parts = [ids_of(runtime, text, name, self._long) for text in texts]
+            wrapped = [fitted(runtime, name, self._long, *parts)]
+        return [runtime.settings.example_of(self._without_padding(tokens)) for tokens in wrapped]
 
     def run(self, items: Iterable[list[Example]]) -> Iterator[Classification]:
         for _, rows in run_passes(self._runtime, _label_logits, items, list, self._batch_size):
@@ -90,6 +97,23 @@ class Classifier:
                 scores=dict(zip(ranked, self._scores(logits)[order].tolist(), strict=True)),
                 logits=dict(zip(ranked, logits[order].tolist(), strict=True)),
             )
+
+    def _with_each_hypothesis(self, ids: list[int], name: str) -> list[Wrapped]:
+        """The text is cut once, so that every label is judged on the same tokens."""
+        runtime, cuts_start = self._runtime, self._runtime.tokenizer.cuts_start
+        room = runtime.tokenizer.room(runtime.window, 2) - max(map(len, self._hypotheses))
+        if room < 1:
+            raise JaxbartError("A label fills the model's window; shorten it.")
+        excess_to_cut(len(ids), room, name, self._long, "first" if cuts_start else "last")
+        kept = ids[-room:] if cuts_start else ids[:room]
+        return [fitted(runtime, name, self._long, kept, other) for other in self._hypotheses]
+
+    def _without_padding(self, tokens: Wrapped) -> Wrapped:
+        """GPT-2 is read at its last token that is not padding, which is often its EOS."""
+        ids, padding = list(tokens.ids), self._runtime.settings.options.get("pad_token_id")
+        while not self._runtime.config.has_encoder and len(ids) > 1 and ids[-1] == padding:
+            ids.pop()
+        return tokens._replace(ids=ids)
 
     def _scores(self, logits: np.ndarray) -> np.ndarray:
         if self._is_regression:

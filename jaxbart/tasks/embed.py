@@ -1,6 +1,7 @@
 """One vector for each text, pooled from the encoder's final states, or else the decoder's."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any, Literal, get_args
 
 import jax.numpy as jnp
@@ -9,44 +10,124 @@ from jaxtyping import Array, Float
 
 from jaxbart.config import Config
 from jaxbart.engine.examples import Batch, Example
-from jaxbart.errors import require_choice
+from jaxbart.errors import JaxbartError, require, require_choice
 from jaxbart.functional.params import Params
+from jaxbart.hub.sentence_transformers import POOLINGS, Embedding
 from jaxbart.tasks.passes import run_passes
 from jaxbart.tasks.runtime import Runtime
-from jaxbart.tasks.sources import CUT_OR_REFUSE, Long, fitted, words_of
+from jaxbart.tasks.sources import (
+    CUT_OR_REFUSE,
+    Long,
+    checked_text,
+    excess_to_cut,
+    fitted,
+    ids_of,
+    source_parts,
+)
 from jaxbart.tasks.task import checked_batch_size
 
-Pooling = Literal["mean", "first", "last"]
+Pooling = Literal["mean", "first", "last", "max"]
 
 
 class Embedder:
+    """A setting that is None is the checkpoint's own, if sentence-transformers saved it.
+
+    Args:
+        pooling: by default "mean". Dense layers are skipped if they were trained on another.
+        normalize: whether vectors are scaled to length 1. By default they are not.
+        prompt: goes before each text, as "query: " does for some models.
+        long: for a text over the model's window. By default it is refused, unless the checkpoint
+            has a length of its own. A text over that length is cut, with a warning.
+        batch_size: how many texts run at once.
+    """
+
     def __init__(
         self,
         runtime: Runtime,
         *,
-        pooling: Pooling = "mean",
-        normalize: bool = False,
-        long: Long = "error",
+        pooling: Pooling | None = None,
+        normalize: bool | None = None,
+        prompt: str | None = None,
+        long: Long | None = None,
         batch_size: int = 16,
     ) -> None:
-        require_choice("pooling", pooling, get_args(Pooling))
-        require_choice("long", long, CUT_OR_REFUSE)
-        self._runtime, self._long, self._batch_size = runtime, long, checked_batch_size(batch_size)
-        self._pooling, self._normalize = get_args(Pooling).index(pooling), normalize
+        self._runtime, self._batch_size = runtime, checked_batch_size(batch_size)
+        self._steps = _chosen(runtime.settings.embedding or Embedding(), pooling, normalize, prompt)
+        self._ends_normalized = bool(normalize)
+        self._long = long or ("truncate" if self._steps.max_length else "error")
+        require_choice("long", self._long, CUT_OR_REFUSE)
+
+    @property
+    def width(self) -> int:
+        return self._steps.width(self._runtime.config.d_model)
 
     def prepare(self, input: Any, name: str) -> list[Example]:
-        runtime = self._runtime
-        tokens = fitted(runtime, name, self._long, words_of(runtime.tokenizer, input, name))
-        return [{"source" if runtime.config.has_encoder else "target": tokens.ids}]
+        if isinstance(input, str):
+            ids = self._ids(self._steps.prompt + checked_text(input, name), name)
+        else:
+            [ids] = source_parts(self._runtime, input, name, self._long)
+        return [{"source" if self._runtime.config.has_encoder else "target": ids}]
 
-    def run(self, items: Iterable[list[Example]]) -> Iterator[Float[np.ndarray, " model"]]:
+    def run(self, items: Iterable[list[Example]]) -> Iterator[Float[np.ndarray, " width"]]:
+        rows = [list(POOLINGS).index(pooling) for pooling in self._steps.poolings]
         for _, [pooled] in run_passes(self._runtime, _every_pooling, items, list, self._batch_size):
-            vector = pooled[self._pooling]
-            yield vector / max(np.linalg.norm(vector), 1e-12) if self._normalize else vector
+            vector = pooled[rows].ravel()
+            for layer in self._steps.dense:
+                vector = layer(vector)
+            vector = (_unit(vector) if self._steps.normalize else vector)[: self.width]
+            yield _unit(vector) if self._ends_normalized else vector
+
+    def _ids(self, text: str, name: str) -> list[int]:
+        runtime, steps = self._runtime, self._steps
+        ids = ids_of(runtime, text.lower() if steps.lower_case else text, name, self._long)
+        length, cuts_start = len(runtime.tokenizer.wrap(ids).ids), runtime.tokenizer.cuts_start
+        if steps.max_length and (length <= runtime.window or self._long == "truncate"):
+            limit, end = min(steps.max_length, runtime.window), "first" if cuts_start else "last"
+            excess = excess_to_cut(length, limit, name, "truncate", end)
+            ids = ids[excess:] if cuts_start else ids[: len(ids) - excess]
+        return fitted(runtime, name, self._long, ids).ids
 
 
-def _every_pooling(params: Params, config: Config, hidden: Array, batch: Batch, _: Any) -> Array:
-    present = batch.last.present
-    lengths = jnp.maximum(present.sum(-1), 1)
-    mean = jnp.where(present[..., None], hidden, 0).sum(1) / lengths[:, None]
-    return jnp.stack([mean, hidden[:, 0], hidden[jnp.arange(len(hidden)), lengths - 1]], axis=1)
+def _chosen(
+    steps: Embedding, pooling: Pooling | None, normalize: bool | None, prompt: str | None
+) -> Embedding:
+    """The checkpoint's settings, with the caller's in their place."""
+    if pooling is not None:
+        require_choice("pooling", pooling, get_args(Pooling))
+        if steps.poolings != (pooling,):
+            steps = replace(steps, poolings=(pooling,), dense=())
+    elif steps.fault:
+        raise JaxbartError(f"{steps.fault} To pool the hidden states alone, set pooling.")
+    if normalize is not None:
+        steps = replace(steps, normalize=bool(normalize))
+    if prompt is not None:
+        require(isinstance(prompt, str), "prompt", prompt, "text")
+        steps = replace(steps, prompt=prompt)
+    if steps.prompt and not steps.pools_prompt:
+        raise JaxbartError(
+            "The checkpoint's pooling sets include_prompt to false, which jaxbart does not "
+            'implement; pass prompt="" to embed without a prompt.'
+        )
+    return steps
+
+
+def _unit(vector: np.ndarray) -> np.ndarray:
+    return vector / max(np.linalg.norm(vector), 1e-12)
+
+
+def _every_pooling(
+    params: Params, config: Config, hidden: Array, batch: Batch, _: Any
+) -> Float[Array, "batch pooling model"]:
+    """They cost little beside the model, and so one compiled program serves them all."""
+    present = batch.last.present[..., None]
+    states, lengths = jnp.where(present, hidden, 0), jnp.maximum(present.sum(1), 1)
+    places = jnp.arange(1, hidden.shape[1] + 1)[:, None]
+    pooled = {
+        "first": hidden[:, 0],
+        "max": jnp.where(present, hidden, -jnp.inf).max(1),
+        "mean": states.sum(1) / lengths,
+        "root_mean": states.sum(1) / jnp.sqrt(lengths),
+        "weighted_mean": (states * places).sum(1) / (lengths * (lengths + 1) / 2),
+        "last": hidden[jnp.arange(len(hidden)), lengths[:, 0] - 1],
+    }
+    return jnp.stack([pooled[name] for name in POOLINGS], axis=1)

@@ -46,13 +46,14 @@ def test_tokens_and_logits_agree(name):
     for pair, ids, mask in zip(
         LISTED["pairs"], expected["input_ids"], expected["attention_mask"], strict=True
     ):
-        assert tokenizer.wrap(*map(tokenizer.words, pair[:texts])).ids == ids[mask > 0].tolist()
+        assert tokenizer.wrap(*map(tokenizer.text_ids, pair[:texts])).ids == ids[mask > 0].tolist()
     logits, present = jax.jit(lambda: module_logits(model, expected))()
     present = np.asarray(present, bool) if logits.ndim == 3 else slice(None)
     assert_allclose(logits[present][..., :40], expected["logits"][present], atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", LISTED["generated"])
+# These two decode as M2M100 and Flan-T5 do, and compiling them again would show nothing new.
+@pytest.mark.parametrize("name", sorted(LISTED["generated"].keys() - {"nllb", "mt5"}))
 def test_generated_tokens_agree(name):
     for options, expected in zip(LISTED["decodings"], LISTED["generated"][name], strict=True):
         assert [
@@ -75,9 +76,7 @@ def test_a_saved_model_has_the_tensors_of_transformers_and_loads_again(name, tmp
     }
     for key, tensor in ours.items():
         unread = (
-            2
-            if ("position" in key and "bart" in name) or ("position" in key and "roberta" in name)
-            else 0
+            2 if "position" in key and any(x in name for x in ("bart", "roberta", "mpnet")) else 0
         )
         assert np.array_equal(tensor[unread:], renamed[key][unread:]), key
     with pytest.raises(JaxbartError, match="already exists"):
@@ -169,3 +168,75 @@ def test_the_original_transformer_is_exported_as_a_marian_that_computes_the_same
     odd = replace(model, settings=Settings(replace(config, norm_epsilon=0.1)))
     with pytest.raises(JaxbartError, match="has this model's architecture"):
         for_transformers(odd)
+
+
+def with_config(folder, name, **changes):
+    shutil.copytree(FAMILIES / name, folder)
+    stored = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps(stored))
+    return jaxbart.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "field", "value"),
+    [
+        ("flan-t5", {"dense_act_fn": "gelu"}, "activation_function", "gelu"),
+        ("t5", {"dense_act_fn": "silu"}, "activation_function", "silu"),
+        ("flan-t5", {"feed_forward_proj": "gelu"}, "gated_feed_forward", True),
+        ("mt5", {"tie_word_embeddings": True}, "scale_output", False),
+        ("gpt2", {"num_attention_heads": 4}, "decoder_attention_heads", 4),
+        ("bart", {"num_attention_heads": 4}, "encoder_attention_heads", 4),
+        ("bert", {"hidden_act": "gelu_pytorch_tanh"}, "activation_function", "gelu_new"),
+        ("bert-tokens", {"id2label": None, "num_labels": 5}, "head", "tokens"),
+        ("bart-classifier", {"id2label": None}, "labels", ("LABEL_0", "LABEL_1", "LABEL_2")),
+    ],
+)
+def test_a_key_that_changes_the_output_is_read_and_saved(tmp_path, name, changes, field, value):
+    with_config(tmp_path / "changed", name, **changes).save(tmp_path / "saved")
+    assert getattr(jaxbart.load(tmp_path / "saved").config, field) == value
+    assert json.loads((tmp_path / "saved" / "config.json").read_text())["model_type"] != "jaxbart"
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("mpnet", "relative_attention_num_buckets", 16),
+        ("m2m100", "pad_token_id", 0),
+        ("xlm-roberta-tokens", "is_decoder", True),
+        ("gpt2-classifier", "is_causal", False),
+        ("pegasus", "tie_word_embeddings", False),
+    ],
+)
+def test_a_key_that_is_not_implemented_is_refused(tmp_path, name, key, value):
+    with pytest.raises(JaxbartError, match=key):
+        with_config(tmp_path / "changed", name, **{key: value})
+
+
+def test_a_regression_gives_its_values_also_once_saved(tmp_path):
+    model = with_config(tmp_path / "changed", "bert-classifier", problem_type="regression")
+    model.save(tmp_path / "saved")
+    results = jaxbart.load(tmp_path / "saved").classify(LISTED["pairs"])
+    found = [[x.scores[label] for label in model.config.labels] for x in results]
+    assert_allclose(found, reference("families/bert-classifier.npz")["logits"], atol=1e-4)
+    squashed = family("bert-classifier").classify(LISTED["pairs"])
+    assert [x.logits for x in squashed] == [x.scores for x in results]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_transformers_gives_a_saved_model_our_token_ids_for_pairs(name, tmp_path):
+    from transformers import AutoTokenizer
+
+    family(name).save(tmp_path / "saved")
+    ours, pair = family(name)._runtime.tokenizer, LISTED["pairs"][1]
+    theirs = AutoTokenizer.from_pretrained(tmp_path / "saved")(*pair)
+    wrapped = ours.wrap(*map(ours.text_ids, pair))
+    assert wrapped.ids == theirs["input_ids"]
+    assert wrapped.types == theirs.get("token_type_ids", [0] * len(wrapped.ids))
+
+
+def test_gpt2_classifies_ids_by_the_last_that_is_not_padding():
+    model, expected = family("gpt2-classifier"), reference("families/gpt2-classifier.npz")
+    found = [
+        list(map(x.logits.get, model.config.labels)) for x in model.classify(expected["input_ids"])
+    ]
+    assert_allclose(found, expected["logits"], atol=1e-4)

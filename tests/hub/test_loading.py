@@ -9,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 import jaxbart
 from jaxbart import JaxbartError
 from jaxbart.hub.families.bart import BART
+from jaxbart.hub.tensors import Tensors
 from jaxbart.hub.weights import load_params
 from tests.support import TINY, same_params
 
@@ -78,7 +79,8 @@ def test_weights_are_stored_as_float16_only_if_no_bit_changes(tiny, folder, valu
     tensors[FC1][-1, -1] = value
     save_file(tensors, folder / "model.safetensors")
     compact, wide = (
-        load_params(folder, BART, tiny.config, "float32", compact=x) for x in (True, False)
+        load_params(Tensors(folder, BART.prefix), BART, tiny.config, "float32", compact=x)
+        for x in (True, False)
     )
     assert compact["embedding"]["weight"].dtype == stored
     assert same_params(compact, wide)
@@ -131,7 +133,7 @@ def test_a_file_cut_short_is_called_damaged(folder, name, kept):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("model.safetensors", "convert them to safetensors"),
+        ("model.safetensors", "has no model.safetensors or pytorch_model.bin"),
         ("config.json", "has no config.json"),
         ("tokenizer.json", "has no tokenizer"),
     ],
@@ -150,6 +152,8 @@ def test_a_missing_file_is_named(folder, name, message):
         ({"architectures": ["BartForSequenceClassification"]}, "lacks classification_head"),
         ({"jaxbart_format": 2}, "upgrade jaxbart"),
         ({"tie_word_embeddings": False}, "tie_word_embeddings"),
+        ({"is_causal": False}, "is_causal"),
+        ({"problem_type": "ranking"}, "problem_type must be one of"),
         ({"d_model": "32"}, "config.json: d_model must be"),
         ({"encoder_layers": 1}, "no place for encoder.layers.1"),
     ],

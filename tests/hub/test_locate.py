@@ -56,6 +56,8 @@ def test_a_failed_download_says_what_to_do(tmp_path, status, message):
         ("not a/valid/name", {}, "neither a folder"),
         (TINY / "config.json", {}, "is a file"),
         (TINY, {"revision": "main"}, "no revisions"),
+        (TINY, {"subfolder": "best"}, "has no subfolder best"),
+        (TINY, {"subfolder": "../tiny-relu"}, "within the model's folder"),
         (TINY, {"precision": "int4"}, "float32, bfloat16, int8"),
     ],
 )

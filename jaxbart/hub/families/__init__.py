@@ -4,13 +4,15 @@ from dataclasses import asdict
 
 from jaxbart.config import DROPOUTS, Config
 from jaxbart.errors import JaxbartError
-from jaxbart.hub.families.bart import BART, MARIAN, MBART
-from jaxbart.hub.families.bert import BERT, DISTILBERT, ROBERTA
+from jaxbart.hub.families.bart import BART, M2M100, MARIAN, MBART, PEGASUS
+from jaxbart.hub.families.bert import BERT, DISTILBERT, MPNET, ROBERTA, XLM_ROBERTA
 from jaxbart.hub.families.gpt2 import GPT2
-from jaxbart.hub.families.t5 import T5
+from jaxbart.hub.families.t5 import MT5, T5
 from jaxbart.hub.family import NATIVE, Family
 
-FAMILIES = {x.model_type: x for x in (BART, MBART, MARIAN, T5, BERT, ROBERTA, DISTILBERT, GPT2)}
+_ENCODER_DECODERS = (BART, MBART, MARIAN, PEGASUS, M2M100, T5, MT5)
+_ENCODERS = (BERT, ROBERTA, XLM_ROBERTA, MPNET, DISTILBERT)
+FAMILIES = {family.model_type: family for family in (*_ENCODER_DECODERS, *_ENCODERS, GPT2)}
 
 
 def family_named(model_type: object) -> Family:
@@ -39,7 +41,7 @@ def _holds(family: Family, config: Config) -> bool:
 def _function(config: Config) -> dict[str, object]:
     """The fields that decide what a model computes at inference."""
     unused = {*DROPOUTS, "init_std", "head_width"}
-    if not config.labels:
+    if config.head != "classifier":
         unused.add("classifier_activation")
     return {side: config.stack(side) for side in config.sides} | {
         name: value

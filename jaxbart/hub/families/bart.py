@@ -1,4 +1,4 @@
-"""BART, and its close relatives mBART and Marian."""
+"""BART, and its close relatives mBART, Marian, Pegasus and M2M100, which NLLB also is."""
 
 from dataclasses import replace
 
@@ -51,7 +51,7 @@ BART = Family(
         "BartForQuestionAnswering": "span",
     },
     settings={name: (name, getattr(Config, name)) for name in _SHARED_FIELDS},
-    assumed={"tie_word_embeddings": True},
+    assumed={"tie_word_embeddings": True, "is_causal": None},
     token_ids={
         "decoder_start_token_id": 2,
         "eos_token_id": 2,
@@ -77,6 +77,7 @@ BART = Family(
     },
     ignored=r"(en|de)coder\.version",
     position_offset=2,
+    default_labels=3,
 )
 
 MBART = replace(
@@ -93,7 +94,7 @@ MARIAN = replace(
     architectures={"MarianMTModel": "language", "MarianModel": "language"},
     traits={"position_embedding_type": "sinusoidal_halves", "embedding_norm": False},
     settings={**BART.settings, "vocab_size": ("vocab_size", 58101)},
-    assumed={"tie_word_embeddings": True, "share_encoder_decoder_embeddings": True},
+    assumed={**BART.assumed, "share_encoder_decoder_embeddings": True},
     token_ids={
         "decoder_start_token_id": 58100,
         "eos_token_id": 0,
@@ -101,4 +102,42 @@ MARIAN = replace(
         "forced_eos_token_id": 0,
     },
     ignored=r"(en|de)coder\.embed_positions\.weight",  # The sinusoids, which we compute.
+)
+
+PEGASUS = replace(
+    MARIAN,
+    model_type="pegasus",
+    architectures={"PegasusForConditionalGeneration": "language", "PegasusModel": "language"},
+    traits={**MARIAN.traits, "norm_placement": "pre"},
+    settings=BART.settings,
+    assumed=BART.assumed,
+    token_ids={
+        "decoder_start_token_id": 0,
+        "eos_token_id": 1,
+        "pad_token_id": 0,
+        "forced_eos_token_id": 1,
+    },
+)
+
+M2M100 = replace(
+    BART,
+    model_type="m2m_100",
+    architectures={"M2M100ForConditionalGeneration": "language", "M2M100Model": "language"},
+    traits={
+        "position_embedding_type": "sinusoidal_m2m",
+        "positions_skip_padding": True,
+        "norm_placement": "pre",
+        "embedding_norm": False,
+        "output_bias": False,
+    },
+    settings={
+        **BART.settings,
+        "vocab_size": ("vocab_size", 128112),
+        "activation_function": ("activation_function", "relu"),
+        "scale_embedding": ("scale_embedding", True),
+        "attention_dropout": ("attention_dropout", 0.1),
+    },
+    assumed={**BART.assumed, "pad_token_id": 1},  # Positions count on from it.
+    token_ids={"decoder_start_token_id": 2, "eos_token_id": 2, "pad_token_id": 1},
+    ignored=r"(en|de)coder\.embed_positions\.weights",
 )

@@ -1,6 +1,7 @@
-"""BERT, RoBERTa and DistilBERT."""
+"""BERT, RoBERTa, XLM-RoBERTa, MPNet and DistilBERT."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from jaxbart.config import BERT_TRAITS, Config, Head
@@ -12,6 +13,7 @@ def _classes(stem: str) -> dict[str, Head]:
     return {
         f"{stem}ForMaskedLM": "masked-language",
         f"{stem}ForSequenceClassification": "classifier",
+        f"{stem}ForTokenClassification": "tokens",
         f"{stem}ForQuestionAnswering": "span",
         f"{stem}Model": "none",
     }
@@ -31,7 +33,12 @@ _SETTINGS = {
     "attention_dropout": ("attention_probs_dropout_prob", 0.1),
     "init_std": ("initializer_range", 0.02),
 }
-_ASSUMED = {"position_embedding_type": "absolute", "is_decoder": False, "tie_word_embeddings": True}
+_ASSUMED = {
+    "position_embedding_type": "absolute",
+    "is_decoder": False,
+    "is_causal": False,
+    "tie_word_embeddings": True,
+}
 _EMBEDDINGS: Names = {
     "embedding": "embeddings.word_embeddings",
     "encoder.positions": "embeddings.position_embeddings",
@@ -52,13 +59,14 @@ _LAYER: Names = {
 }
 _BODY: Names = {**_EMBEDDINGS, **in_layer("encoder", "encoder.layer", _LAYER)}
 _SPAN: Names = {"head.output": "qa_outputs"}
+_TOKENS: Names = {"head.output": "classifier"}
 _IGNORED = r"embeddings\.(position|token_type)_ids|pooler\..*|cls\.seq_relationship\..*"
 
 
 class _Bert(Family):
     def read_settings(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         settings = super().read_settings(stored)
-        require_integer("type_vocab_size", settings["type_vocab_size"], 1)
+        require_integer("type_vocab_size", settings.get("type_vocab_size", 1), 1)
         require_integer("max_position_embeddings", settings["max_position_embeddings"], 1)
         settings["max_position_embeddings"] -= self.position_offset  # They count the unread rows.
         return settings
@@ -83,6 +91,7 @@ BERT = _Bert(
             "embedding.bias": "cls.predictions",
         },
         "classifier": {"head.output": "classifier"},
+        "tokens": _TOKENS,
         "span": _SPAN,
     },
     tied={
@@ -107,11 +116,40 @@ ROBERTA = _Bert(
             "embedding.bias": "lm_head",
         },
         "classifier": {"head.dense": "classifier.dense", "head.output": "classifier.out_proj"},
+        "tokens": _TOKENS,
         "span": _SPAN,
     },
     tied={"embedding.weight": "lm_head.decoder.weight", "embedding.bias": "lm_head.decoder.bias"},
     ignored=_IGNORED,
     position_offset=2,
+)
+
+XLM_ROBERTA = replace(
+    ROBERTA, model_type="xlm-roberta", architectures=_classes("XLMRoberta"), settings=_SETTINGS
+)
+
+_MPNET_LAYER: Names = {
+    **_LAYER,
+    "self_attention.query_key_value": ("attention.attn.q", "attention.attn.k", "attention.attn.v"),
+    "self_attention.output": "attention.attn.o",
+    "self_attention_norm": "attention.LayerNorm",
+}
+
+MPNET = replace(
+    ROBERTA,
+    model_type="mpnet",
+    architectures=_classes("MPNet"),
+    traits={**ROBERTA.traits, "position_embedding_type": "learned_relative"},
+    settings={ours: theirs for ours, theirs in _SETTINGS.items() if ours != "type_vocab_size"}
+    | {"vocab_size": ("vocab_size", 30527)},
+    # `transformers` sorts distances into 32 buckets, however many rows the table has.
+    assumed={"relative_attention_num_buckets": 32, "tie_word_embeddings": True},
+    prefix="mpnet.",
+    body={
+        **_EMBEDDINGS,
+        "encoder.relative_bias": "encoder.relative_attention_bias",
+        **in_layer("encoder", "encoder.layer", _MPNET_LAYER),
+    },
 )
 
 _DISTILLED_LAYER: Names = {
@@ -139,7 +177,7 @@ DISTILBERT = Family(
         "attention_dropout": ("attention_dropout", 0.1),
         "init_std": ("initializer_range", 0.02),
     },
-    assumed={"tie_word_embeddings": True},
+    assumed={"is_causal": False, "tie_word_embeddings": True},
     prefix="distilbert.",
     body={**_EMBEDDINGS, **in_layer("encoder", "transformer.layer", _DISTILLED_LAYER)},
     heads={
@@ -149,6 +187,7 @@ DISTILBERT = Family(
             "embedding.bias": "vocab_projector",
         },
         "classifier": {"head.dense": "pre_classifier", "head.output": "classifier"},
+        "tokens": _TOKENS,
         "span": _SPAN,
     },
     tied={"embedding.weight": "vocab_projector.weight"},

@@ -27,8 +27,13 @@ class _Gpt2(Family):
 
 GPT2 = _Gpt2(
     model_type="gpt2",
-    architectures={"GPT2LMHeadModel": "language", "GPT2Model": "language"},
-    traits=GPT2_TRAITS,
+    architectures={
+        "GPT2LMHeadModel": "language",
+        "GPT2Model": "language",
+        "GPT2ForSequenceClassification": "classifier",
+        "GPT2ForTokenClassification": "tokens",
+    },
+    traits=GPT2_TRAITS | {"classifier_activation": "none"},
     settings={
         "vocab_size": ("vocab_size", 50257),
         "d_model": ("n_embd", 768),
@@ -45,6 +50,7 @@ GPT2 = _Gpt2(
     },
     assumed={
         "add_cross_attention": False,
+        "is_causal": True,
         "scale_attn_by_inverse_layer_idx": False,
         "tie_word_embeddings": True,
     },
@@ -56,6 +62,7 @@ GPT2 = _Gpt2(
         "decoder.final_norm": "ln_f",
         **in_layer("decoder", "h", _LAYER),
     },
+    heads={"classifier": {"head.output": "score"}, "tokens": {"head.output": "classifier"}},
     tied={"embedding.weight": "lm_head.weight"},
     ignored=r"h\.\d+\.attn\.(masked_)?bias",  # The causal mask.
     transposed=True,

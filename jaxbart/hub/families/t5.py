@@ -1,6 +1,7 @@
-"""T5 and Flan-T5."""
+"""T5, Flan-T5 and mT5."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from jaxbart.config import T5_TRAITS, Config
@@ -30,16 +31,18 @@ def _stack(side: str, feed_forward: str) -> Names:
 
 
 class _T5(Family):
+    default_feed_forward = "relu"
+
     def read_settings(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         settings = super().read_settings(stored)
-        kind = str(stored.get("feed_forward_proj", "relu"))
+        kind = str(stored.get("feed_forward_proj", self.default_feed_forward))
         activation = "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-")
         # Version 5 of `transformers` says that embeddings are tied even where it saves two.
         tied = stored.get("scale_decoder_outputs", stored.get("tie_word_embeddings", True))
         return settings | {
             "decoder_layers": settings["decoder_layers"] or settings["encoder_layers"],
-            "gated_feed_forward": kind.startswith("gated-"),
-            "activation_function": activation,
+            "gated_feed_forward": stored.get("is_gated_act", kind.startswith("gated-")),
+            "activation_function": stored.get("dense_act_fn", activation),
             "tie_word_embeddings": tied,
             "scale_output": tied,
         }
@@ -49,6 +52,7 @@ class _T5(Family):
         return super().write_config(config) | {
             "d_kv": config.stack("encoder").head_width,
             "feed_forward_proj": kind.replace("gated-gelu_new", "gated-gelu"),
+            "dense_act_fn": config.activation_function,
             "tie_word_embeddings": config.tie_word_embeddings,
         }
 
@@ -59,9 +63,20 @@ class _T5(Family):
         return names
 
 
+class _Mt5(_T5):
+    default_feed_forward = "gated-gelu"
+
+    def read_settings(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        return super().read_settings(stored) | {"tie_word_embeddings": False, "scale_output": False}
+
+
 T5 = _T5(
     model_type="t5",
-    architectures={"T5ForConditionalGeneration": "language", "T5WithLMHeadModel": "language"},
+    architectures={
+        "T5ForConditionalGeneration": "language",
+        "T5WithLMHeadModel": "language",
+        "T5EncoderModel": "none",
+    },
     traits=T5_TRAITS,
     settings={
         "vocab_size": ("vocab_size", 32128),
@@ -81,6 +96,7 @@ T5 = _T5(
         "attention_dropout": ("dropout_rate", 0.1),
         "activation_dropout": ("dropout_rate", 0.1),
     },
+    assumed={"is_causal": None},
     token_ids={"decoder_start_token_id": 0, "eos_token_id": 1, "pad_token_id": 0},
     body={"embedding": "shared", **_stack("encoder", "layer.1"), **_stack("decoder", "layer.2")},
     heads={"language": {"output": "lm_head"}},
@@ -91,5 +107,23 @@ T5 = _T5(
             "lm_head.weight",
         )
     },
+    copied_if_absent={"lm_head.weight": "shared.weight"},
     ignored=r"decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight",
+)
+
+MT5 = replace(
+    _Mt5(**vars(T5)),
+    model_type="mt5",
+    architectures={
+        "MT5ForConditionalGeneration": "language",
+        "T5ForConditionalGeneration": "language",  # What Google's own checkpoints say.
+        "MT5EncoderModel": "none",
+    },
+    settings={
+        **T5.settings,
+        "vocab_size": ("vocab_size", 250112),
+        "encoder_layers": ("num_layers", 8),
+        **{f"{side}_attention_heads": ("num_heads", 6) for side in ("encoder", "decoder")},
+        **{f"{side}_ffn_dim": ("d_ff", 1024) for side in ("encoder", "decoder")},
+    },
 )
