@@ -14,7 +14,7 @@ from jaxbart.errors import JaxbartError, blamed_on
 from jaxbart.functional.params import Params
 from jaxbart.hub.adapters import ADAPTER_CONFIG, Adapter
 from jaxbart.hub.families import family_that_holds
-from jaxbart.hub.family import NATIVE
+from jaxbart.hub.family import NATIVE, Family
 from jaxbart.hub.locate import locate
 from jaxbart.hub.sentence_transformers import MODULES_FILE, read_embedding, transformer_folder
 from jaxbart.hub.settings import Settings, read_settings, write_settings
@@ -67,16 +67,7 @@ def read_checkpoint(
     with_modules = folders.own if (folders.own / MODULES_FILE).exists() else folders.base
     embedding = read_embedding(with_modules, config.d_model)
 
-    tensors = Tensors(transformer_folder(folders.base), family.prefix, rename=family is not NATIVE)
-    if not config.tie_word_embeddings:
-        for name, original in family.copied_if_absent.items():
-            if name not in tensors.by_name and original in tensors.by_name:
-                tensors.by_name[name] = tensors.by_name[original]
-    if folders.adapter:
-        base = read_settings(tensors.folder).config
-        for name in family.stored_names(base) - family.stored_names(config):
-            tensors.by_name.pop(name, None)  # The head that the adapter's own replaces.
-        folders.adapter.merge_into(tensors, family, config)
+    tensors = _tensors(folders, family, config)
     if embedding and config.head == "masked-language":
         # These often name the class that they were trained from, but have dropped its head.
         bare = replace(config, head="none")
@@ -110,6 +101,20 @@ def _settings(folders: _Folders) -> Settings:
     folder = folders.that_has("config.json")
     defaults = folders.that_has("generation_config.json")
     return read_settings(folder, defaults_folder=defaults, adapter=folders.adapter)
+
+
+def _tensors(folders: _Folders, family: Family, config: Config) -> Tensors:
+    tensors = Tensors(transformer_folder(folders.base), family.prefix, rename=family is not NATIVE)
+    if config.scores_tokens and not config.tie_word_embeddings:
+        for name, original in family.copied_if_absent.items():
+            if name not in tensors.by_name and original in tensors.by_name:
+                tensors.by_name[name] = tensors.by_name[original]
+    if folders.adapter:
+        base = read_settings(tensors.folder).config
+        for name in family.stored_names(base) - family.stored_names(config):
+            tensors.by_name.pop(name, None)  # The head that the adapter's own replaces.
+        folders.adapter.merge_into(tensors, family, config)
+    return tensors
 
 
 def require_tokenizer(tokenizer: Tokenizer | None) -> Tokenizer:

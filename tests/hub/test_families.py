@@ -240,3 +240,18 @@ def test_gpt2_classifies_ids_by_the_last_that_is_not_padding():
         list(map(x.logits.get, model.config.labels)) for x in model.classify(expected["input_ids"])
     ]
     assert_allclose(found, expected["logits"], atol=1e-4)
+
+
+def test_t5s_encoder_loads_alone_and_a_missing_output_table_is_the_embedding(tmp_path):
+    whole, tensors = family("mt5"), load_file(FAMILIES / "mt5" / "model.safetensors")
+    folder = shutil.copytree(FAMILIES / "mt5", tmp_path / "model")
+    del tensors["lm_head.weight"]
+    save_file(tensors, folder / "model.safetensors")
+    assert same_params(jaxbart.load(folder).params["output"], whole.params["embedding"])
+    save_file(
+        {k: x for k, x in tensors.items() if "decoder" not in k}, folder / "model.safetensors"
+    )
+    stored = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(stored | {"architectures": ["MT5EncoderModel"]}))
+    expected = {name: whole.params[name] for name in ("embedding", "encoder")}
+    assert same_params(jaxbart.load(folder).params, expected)
