@@ -10,7 +10,7 @@ from jaxbart.errors import JaxbartError, TruncationWarning, blamed_on, is_intege
 from jaxbart.functional.checks import check_ids
 from jaxbart.tasks.runtime import Runtime
 from jaxbart.tokenize.sentences import even_parts
-from jaxbart.tokenize.tokenizer import Tokenizer, Wrapped
+from jaxbart.tokenize.tokenizer import Wrapped
 
 Source = str | Sequence[int]
 Long = Literal["error", "truncate", "chunk"]
@@ -32,12 +32,6 @@ def checked_pair(pair: Any, name: str, meaning: str) -> tuple[str, str]:
     if not (isinstance(pair, list | tuple) and len(pair) == 2):
         raise JaxbartError(f"{name} must be a pair, {meaning}, not {pair!r:.40}.")
     return checked_text(pair[0], name), checked_text(pair[1], name)
-
-
-def words_of(tokenizer: Tokenizer, text: Any, name: str) -> list[int]:
-    checked_text(text, name)
-    with blamed_on(name):
-        return tokenizer.text_ids(text)
 
 
 def ids_of(

@@ -15,6 +15,7 @@ from jaxbart.tokenize.added_tokens import (
     numbered,
 )
 from jaxbart.tokenize.classes import GENERIC, LANGUAGE_LAST, M2M100, MARIAN, NLLB, TokenizerClass
+from jaxbart.tokenize.definition import Definition
 from jaxbart.tokenize.languages import Languages
 from jaxbart.tokenize.pipelines import Settings
 from jaxbart.tokenize.splitters import (
@@ -24,7 +25,7 @@ from jaxbart.tokenize.splitters import (
     Splitter,
 )
 from jaxbart.tokenize.templates import Template, observed_template, parse_template
-from jaxbart.tokenize.tokenizer import Definition, Tokenizer
+from jaxbart.tokenize.tokenizer import Tokenizer
 from jaxbart.tokenize.vocabularies import Vocabulary
 
 _CLEANS_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
@@ -55,8 +56,10 @@ def assemble(class_: TokenizerClass, stored: Stored) -> Tokenizer:
     if settings.get("split_special_tokens"):
         controls = specials
     splitter, target_splitter = _splitters(class_, stored, settings, vocabulary, added, controls)
-    if isinstance(vocabulary.tokens, list) and class_ is GENERIC:
-        role_ids.setdefault("unk_token", stored.description["model"].get("unk_id"))
+    model = stored.description["model"] if class_ is GENERIC else {}
+    unknown_id = model.get("unk_id", role_ids.get("unk_token"))
+    if model.get("unk_token"):
+        unknown_id = ids.get(model["unk_token"])
     algorithm = (
         vocabularies.algorithm_of(stored.description) if class_ is GENERIC else class_.algorithm
     )
@@ -68,6 +71,8 @@ def assemble(class_: TokenizerClass, stored: Stored) -> Tokenizer:
         specials=specials,
         control_tokens=[] if settings.get("split_special_tokens") else list(controls.values()),
         role_ids=role_ids,
+        # GPT-2 calls its end of text unknown, though no text is unknown to it.
+        unknown_id=None if unknown_id == role_ids.get("eos_token") else unknown_id,
         cleans_spaces=bool(settings.get("clean_up_tokenization_spaces"))
         and (algorithm != "BPE" or bool(settings.get(_CLEANS_BPE))),
         cuts_start=settings.get("truncation_side") == "left",

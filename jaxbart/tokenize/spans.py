@@ -7,16 +7,6 @@ from jaxbart.errors import JaxbartError, is_integer
 from jaxbart.tokenize.offsets import token_offsets
 from jaxbart.tokenize.tokenizer import Tokenizer, Wrapped
 
-__all__ = [
-    "STRIDE",
-    "WINDOW",
-    "Window",
-    "context_windows",
-    "gold_answers",
-    "gold_span",
-    "token_offsets",
-]
-
 WINDOW, STRIDE = 384, 128
 
 

@@ -54,6 +54,11 @@ class Compiled:
             library.encode_special_tokens = not special_tokens
         self.library = library
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if not self._is_version_1:  # It forgets this when it is pickled or copied.
+            self.library.encode_special_tokens = not self._special_tokens
+
     def encode(self, *texts: str, wrapped: bool = False) -> Any:
         if not self._is_version_1:
             return self.library.encode(*texts, add_special_tokens=wrapped)

@@ -2,48 +2,22 @@
 
 import copy
 import itertools
-import re
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from jaxbart.errors import JaxbartError
-from jaxbart.tokenize.added_tokens import AddedToken, as_json, with_tokens_listed
+from jaxbart.tokenize.added_tokens import as_json
+from jaxbart.tokenize.definition import Definition, clean_spaces
 from jaxbart.tokenize.languages import Languages
 from jaxbart.tokenize.splitters import Splitter
-from jaxbart.tokenize.templates import Template, Wrapped, fill_template
+from jaxbart.tokenize.templates import Wrapped, fill_template
 
-__all__ = ["MASKS", "Definition", "Tokenizer", "Wrapped"]
+__all__ = ["MASKS", "Tokenizer", "Wrapped"]
 
 MASKS = ("<mask>", "[MASK]")
 _FRAMING_ROLES = ("bos_token", "eos_token", "pad_token", "cls_token", "sep_token")
-# What `clean_up_tokenization_spaces` joins to the text before it, in this order.
-_JOINED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Definition:
-    """What a checkpoint's files say about its tokenizer."""
-
-    splitter: Splitter
-    target_splitter: Splitter  # Only Marian splits its targets in another way.
-    templates: Mapping[int, Template]  # For one text and for two.
-    added: Mapping[str, AddedToken]
-    specials: Mapping[int, str]
-    control_tokens: Sequence[str]  # Those that a warning points out in a text.
-    role_ids: Mapping[str, int]
-    cleans_spaces: bool
-    cuts_start: bool
-    settings: Mapping[str, Any]  # The `tokenizer_config.json` to save.
-    files: Mapping[str, bytes]
-    warned_of: set[str] = field(default_factory=set)  # Shared, so that a model warns only once.
-
-    @cached_property
-    def control_pattern(self) -> re.Pattern[str]:
-        return re.compile("|".join(map(re.escape, self.control_tokens)) or "(?!)")
 
 
 class Tokenizer:
@@ -73,13 +47,7 @@ class Tokenizer:
         text = self._splitter.text(self._shown([int(id) for id in ids]))
         if partial:
             text = text.rstrip("\ufffd")  # A character's bytes can span tokens.
-        if self._definition.cleans_spaces:
-            if partial:  # A space may yet be removed, until three characters follow it.
-                settled = re.match(r".*[^ ]{3}", text, re.DOTALL)
-                text = settled[0] if settled else ""
-            for joined in _JOINED:
-                text = text.replace(joined, joined.strip())
-        return text
+        return clean_spaces(text, partial=partial) if self._definition.cleans_spaces else text
 
     def with_special_tokens(self) -> "Tokenizer":
         """A tokenizer that reads control tokens in a text as tokens, and keeps them in `decode`.
@@ -130,10 +98,9 @@ class Tokenizer:
     @property
     def trained_pair(self) -> tuple[str | None, str | None]:
         """The source and target languages that a Marian checkpoint says it was trained on."""
-        source, target = map(self._definition.settings.get, ("source_lang", "target_lang"))
-        return source if isinstance(source, str) else None, target if isinstance(
-            target, str
-        ) else None
+        named = map(self._definition.settings.get, ("source_lang", "target_lang"))
+        source, target = (code if isinstance(code, str) else None for code in named)
+        return source, target
 
     @property
     def target_options(self) -> dict[str, int]:
@@ -166,13 +133,10 @@ class Tokenizer:
     @property
     def sentinel_ids(self) -> list[int]:
         """The ids of T5's `<extra_id_0>`, `<extra_id_1>` and so on, if there are any."""
-        ids = list[int]()
-        while True:
-            sentinel = f"<extra_id_{len(ids)}>"  # mT5 has them as pieces that begin a word.
-            found = [self._splitter.token_id(x) for x in (sentinel, f"▁{sentinel}")]
-            if (id := max(found, key=lambda id: id is not None)) is None:
-                return ids
-            ids.append(id)
+        # mT5 has them as pieces that begin a word.
+        start = "▁" if self._splitter.token_id("<extra_id_0>") is None else ""
+        found = (self._splitter.token_id(f"{start}<extra_id_{x}>") for x in itertools.count())
+        return list(iter(found.__next__, None))
 
     @property
     def cuts_start(self) -> bool:
@@ -190,11 +154,8 @@ class Tokenizer:
                 f"The text has half a Unicode surrogate pair at character {error.start}; remove it."
             ) from None
         if warn and not self._special_tokens:
-            self._warn_of_control_tokens(text)
+            self._definition.warn_of_control_tokens(text)
         return self._splitter.ids(text, self._special_tokens)
-
-    def words(self, text: str) -> list[int]:
-        return self.text_ids(text)
 
     def wrap(self, *texts: Sequence[int]) -> Wrapped:
         """Put the model's special tokens around the `text_ids` of one text or two."""
@@ -207,11 +168,8 @@ class Tokenizer:
 
     def pieces(self, ids: Sequence[int]) -> Iterator[str | None]:
         """What each id adds to the text: nothing within a character, and None if it is unknown."""
-        specials, unknown = self._definition.specials, self._definition.role_ids.get("unk_token")
-        pieces = self._splitter.pieces([id for id in ids if id not in specials])
-        # GPT-2 calls its end of text unknown, though no text is unknown to it.
-        if unknown == self._definition.role_ids.get("eos_token"):
-            unknown = None
+        specials, unknown = self._definition.specials, self._definition.unknown_id
+        pieces = self._splitter.pieces([id for id in ids if id != unknown and id not in specials])
         return (None if id == unknown else specials.get(id) or next(pieces, "") for id in ids)
 
     def name(self, id: int) -> str:
@@ -219,6 +177,7 @@ class Tokenizer:
         return self._definition.specials.get(id) or self._splitter.token(id) or f"<{id}>"
 
     def save(self, folder: Path) -> None:
+        """Write the tokenizer's files into `folder`, which must exist."""
         for name, content in self.files().items():
             (folder / name).write_bytes(content)
 
@@ -228,15 +187,7 @@ class Tokenizer:
         if languages.option:
             settings |= {"src_lang": languages.source, "tgt_lang": languages.target}
         files = {**self._definition.files, "tokenizer_config.json": as_json(settings)}
-        if not added_tokens:
-            return files
-        added, free = dict(self._definition.added), itertools.count(self.size)
-        for text in added_tokens:
-            if text not in added:
-                id = self._splitter.token_id(text)
-                id = next(free) if id is None else id
-                added[text] = AddedToken(text, id, special=False, normalized=True)
-        return with_tokens_listed(files, added.values())
+        return self._definition.with_tokens(files, added_tokens) if added_tokens else files
 
     @property
     def _splitter(self) -> Splitter:
@@ -252,13 +203,3 @@ class Tokenizer:
         framing |= {*self.wrap(()).ids, *self._languages.ids.values()}
         inner = [place for place, id in enumerate(ids) if id not in framing]
         return ids[inner[0] : inner[-1] + 1] if inner else []
-
-    def _warn_of_control_tokens(self, text: str) -> None:
-        warned_of = self._definition.warned_of
-        if not warned_of and (found := self._definition.control_pattern.search(text)):
-            warned_of.add(found[0])
-            warnings.warn(
-                f"A text contains the control token {found[0]}, which was read as plain text. To "
-                "read such tokens as tokens, pass special_tokens=True (--special-tokens).",
-                stacklevel=3,
-            )

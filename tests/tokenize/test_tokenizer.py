@@ -1,4 +1,5 @@
 import json
+import pickle
 import warnings
 
 import pytest
@@ -43,6 +44,7 @@ def test_a_control_token_is_text_with_one_warning_or_a_token_on_request(name, to
     [warning] = caught
     assert "special_tokens=True (--special-tokens)" in str(warning.message)
     assert token not in map(plain.name, as_text)
+    assert pickle.loads(pickle.dumps(plain)).text_ids(text) == as_text
     assert token in map(plain.name, special.text_ids(text))
     assert special.decode(ids).replace(" ", "") == f"the{token}mill"
     assert plain.decode(ids) == "the mill"
