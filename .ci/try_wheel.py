@@ -1,0 +1,30 @@
+"""Generate, use a module and train with an installed jaxbart. The argument is tests/fixtures."""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import jaxbart
+import jaxbart.nn
+from jaxbart import training
+
+assert Path(jaxbart.__file__).is_relative_to(sys.prefix), "This is not the installed package."
+tiny = Path(sys.argv[1], "tiny-bart")
+expected = json.loads(Path(sys.argv[1], "generation.json").read_text())
+[case] = [case for case in expected["cases"] if case["options"] == {"num_beams": 3}]
+
+model = jaxbart.load(tiny)
+[result] = model.generate(expected["texts"][0], num_beams=3)
+assert [result.tokens] == case["tokens"][0], result
+assert isinstance(model.module, jaxbart.nn.Bart)
+
+with tempfile.TemporaryDirectory() as folder:
+    rows = Path(folder, "rows.jsonl")
+    rows.write_text(
+        "".join(json.dumps({"source": x, "target": x}) + "\n" for x in expected["texts"])
+    )
+    recipe = training.Recipe(model=str(tiny), train=str(rows), out=f"{folder}/run", steps=2)
+    trained = jaxbart.load(training.train(recipe))
+    assert (trained.params["embedding"]["weight"] != model.params["embedding"]["weight"]).any()
+print("The wheel generates and trains.")
