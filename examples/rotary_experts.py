@@ -34,7 +34,8 @@ class Experts(nnx.Module):
 
 
 sizes = {"d_model": 64, "vocab_size": 300, "encoder_layers": 1, "decoder_layers": 1}
-config = jaxbart.Config.preset("transformer-tiny", position_embedding_type="none", **sizes)
+changes = {"position_embedding_type": "none", "dropout": 0.0}
+config = jaxbart.Config.preset("transformer-tiny", **sizes, **changes)
 module = nn.Bart(config, rngs=(rngs := nnx.Rngs(0)))
 for block in [*module.encoder.layers, *module.decoder.layers]:
     block.self_attention = RotaryAttention(64, heads=4, std=0.1, rngs=rngs)
@@ -44,7 +45,7 @@ with tempfile.TemporaryDirectory() as folder:
     lines = itertools.permutations(["red", "green", "blue", "grey", "pink", "gold"], 3)
     rows = [json.dumps({"source": " ".join(x), "target": " ".join(x[::-1])}) for x in lines]
     Path(folder, "rows.jsonl").write_text("\n".join(rows))
-    settings = {"steps": 300, "learning_rate": 3e-3, "batch_tokens": 256}
+    settings = {"steps": 500, "learning_rate": 3e-3, "batch_tokens": 256}
     recipe = training.Recipe(train=f"{folder}/rows.jsonl", out=f"{folder}/run", **settings)
     model = jaxbart.load(training.train(recipe, module=module), module=module)
 

@@ -33,6 +33,7 @@ from jaxbart.tasks.results import Result
 from jaxbart.tasks.runtime import SUMMARIES, Runtime
 from jaxbart.tasks.score import Likelihood, Scorer
 from jaxbart.tasks.sources import CUT_OR_REFUSE, Long, Source, prompt_ids, source_parts
+from jaxbart.tasks.tag import Tagger, Tagging
 from jaxbart.tasks.task import configured, prepared, run_all
 from jaxbart.tasks.translate import Translator
 from jaxbart.tokenize.tokenizer import Tokenizer
@@ -40,7 +41,7 @@ from jaxbart.tokenize.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from jaxbart.nn.models import Transformer
 
-Pair = tuple[str, str]
+Pair = tuple[Source, Source]
 
 
 def load(
@@ -228,27 +229,32 @@ class Model:
         return run_all(self._task(MaskFiller, settings), texts)
 
     def classify(
-        self, texts: str | Iterable[str | Pair], **settings: Unpack[arguments.ClassifyArguments]
+        self, texts: str | Iterable[Source | Pair], **settings: Unpack[arguments.ClassifyArguments]
     ) -> list[Classification]:
         """Label each text or pair. With `labels`, an entailment model chooses among those."""
         return run_all(self._task(Classifier, settings), texts)
 
     def answer(
-        self, pairs: Iterable[Pair], **settings: Unpack[arguments.AnswerArguments]
+        self, pairs: Iterable[tuple[str, str]], **settings: Unpack[arguments.AnswerArguments]
     ) -> list[Answer]:
         """For each (question, context), the span that answers it. Contexts may be long."""
         return run_all(self._task(Answerer, settings), pairs, "pairs")
 
+    def tag(
+        self, texts: str | Iterable[str], **settings: Unpack[arguments.TagArguments]
+    ) -> list[Tagging]:
+        """The entities in each text, with their labels and character offsets. Texts may be long."""
+        return run_all(self._task(Tagger, settings), texts)
+
     def embed(
-        self, texts: str | Iterable[str], **settings: Unpack[arguments.EmbedArguments]
+        self, texts: str | Iterable[Source], **settings: Unpack[arguments.EmbedArguments]
     ) -> Float[np.ndarray, "text width"]:
         """A vector for each text, by `pooling` its final hidden states."""
         embedder = self._task(Embedder, settings)
-        width = getattr(embedder, "width", self.config.d_model)
-        return np.array(run_all(embedder, texts), np.float32).reshape(-1, width)
+        return np.array(run_all(embedder, texts), np.float32).reshape(-1, embedder.width)
 
     def score(
-        self, texts: str | Iterable[str | Pair], **settings: Unpack[arguments.ScoreArguments]
+        self, texts: str | Iterable[Source | Pair], **settings: Unpack[arguments.ScoreArguments]
     ) -> list[Likelihood]:
         """The log-likelihood of each text, or of the target in each (source, target)."""
         return run_all(self._task(Scorer, settings), texts)

@@ -88,11 +88,17 @@ class AnswerArguments(TaskArguments, total=False):
     max_answer_length: int
 
 
+class TagArguments(TaskArguments, total=False):
+    grouping: Literal["word", "token", "none"]
+    window: int | None
+    stride: int | None
+
+
 class EmbedArguments(TaskArguments, total=False):
     pooling: Literal["mean", "first", "last", "max"] | None
     normalize: bool | None
     prompt: str | None
-    long: Long
+    long: Long | None
 
 
 class ScoreArguments(TaskArguments, Languages, total=False):
