@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from jaxbart import __version__
-from jaxbart.cli import evaluate, generate, info, notices, tasks, trace, train, translate
+from jaxbart.cli import compare, evaluate, generate, info, notices, tasks, trace, train, translate
 from jaxbart.errors import JaxbartError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -19,6 +19,7 @@ for command in (
     generate.generate,
     tasks.fill_mask,
     tasks.classify,
+    tasks.tag,
     tasks.answer,
     tasks.embed,
     tasks.score,
@@ -26,6 +27,7 @@ for command in (
     info.info,
     train.train,
     evaluate.evaluate,
+    compare.compare,
     train.export,
 ):
     app.command(short_help=command.__doc__)(command)

@@ -30,13 +30,12 @@ def info(
 ) -> None:
     """Print a model's parameters, FLOPs, and memory for weights and cache."""
     from jaxbart.analysis.costs import estimate_costs
-    from jaxbart.hub.locate import locate
-    from jaxbart.hub.settings import read_settings
+    from jaxbart.hub.checkpoint import read_config
 
     if model in PRESETS and not Path(model).is_dir():
         config = PRESETS[model]
     else:
-        config = read_settings(locate(model, revision, subfolder=subfolder, weights=False)).config
+        config = read_config(model, revision, subfolder=subfolder)
     length = config.max_position_embeddings if length is None else length
     target_length = length if target_length is None else target_length
     costs = estimate_costs(config, precision, batch_size, length, target_length, num_beams)

@@ -1,4 +1,4 @@
-"""The commands that fill, label, search, embed or score each row of text."""
+"""The commands that fill, label, tag, search, embed or score each row of text."""
 
 from dataclasses import asdict
 from typing import Annotated, Any, Literal
@@ -91,6 +91,34 @@ def classify(
         from jaxbart.tasks.classify import Classifier
 
         job.run(Classifier, show)
+
+
+def _tagging(
+    grouping: Annotated[
+        Literal["word", "token", "none"],
+        task_flag("Join words or tokens into entities, or give each token its label."),
+    ] = "word",
+    window: Annotated[int | None, task_flag("Tokens read at once; by default the most.")] = None,
+    stride: Annotated[
+        int | None, task_flag("Tokens that windows share; by default a quarter.")
+    ] = None,
+    model: ModelName = "dslim/bert-base-NER",
+) -> None: ...
+
+
+@with_flags(_tagging, *JOB_FLAGS)
+def tag(files: Files, field: TextField = None, **flags: Any) -> None:
+    """Find the names and other entities in texts of any length."""
+
+    def show(tagging: Any) -> Shown:
+        # A tab parts the entities, so any that is inside one becomes a space.
+        found = (f"{' '.join(x.text.split())} ({x.label})" for x in tagging.entities)
+        return Shown(["\t".join(found)], asdict(tagging))
+
+    with Job("tag", files, [field_or_default(field, "text")], flags) as job:
+        from jaxbart.tasks.tag import Tagger
+
+        job.run(Tagger, show)
 
 
 def _windows(

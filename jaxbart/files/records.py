@@ -26,8 +26,6 @@ from jaxbart.files.text import (
     whole_text,
 )
 
-texts_in = files_in
-
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:

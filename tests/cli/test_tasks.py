@@ -50,6 +50,9 @@ def test_each_command_gives_the_fields_of_its_method(run):
     assert run("answer", "bert-span", "--question=Why?", "--field=text") == fields(
         family("bert-span").answer(asked)
     )
+    assert run("tag", "bert-tokens", "--grouping=token") == fields(
+        family("bert-tokens").tag(TEXTS, grouping="token")
+    )
     assert run("score", "gpt2") == fields(family("gpt2").score(TEXTS))
     assert run("score", "t5", "--target-field=other") == fields(family("t5").score(INPUTS))
     assert np.array_equal(
