@@ -219,7 +219,7 @@ class Model:
     def stream(self, text: Source, **options: Unpack[arguments.GenerateArguments]) -> Iterator[str]:
         """Pieces of one greedy or sampled text as they are generated."""
         runtime, settings = self._split(options)
-        generation = streaming_task(runtime, **settings)
+        generation: Any = streaming_task(runtime, **settings)
         return generation.stream(generation.prepare(text, "The text"))
 
     def fill_mask(

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Array, Int
 
 from jaxbart.decoding.options import Options, as_ids
 from jaxbart.decoding.processors import NO_TOKEN, Processor, processors_for, pytree, static
@@ -16,7 +16,7 @@ _CAPACITY_STEP = 32
 class Plan:
     """For one input. In a batch each input has its own, so every number gains a first axis."""
 
-    prompt: Int[np.ndarray, " prompt"]  # Padded with NO_TOKEN.
+    prompt: Int[np.ndarray | Array, " prompt"]  # Padded with NO_TOKEN.
     eos_ids: Int[np.ndarray, " id"]
     pad_id: int
     max_length: Any  # A `Bound`, until `resolve_bounds` has an input's prompt.

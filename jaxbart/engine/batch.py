@@ -51,7 +51,7 @@ class Batch:
 
     @property
     def is_ready(self) -> bool:
-        return self._round is not None and self._round.done.is_ready()
+        return all(array.is_ready() for array in jax.tree.leaves(self._round))
 
     def add(self, ticket: Ticket) -> None:
         """Reserve a slot. The request begins with the next round."""

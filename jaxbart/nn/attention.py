@@ -122,10 +122,13 @@ class CrossAttention(Module):
         backend: Backend = PLAIN,
     ) -> Float[Array, "*batch query model"]:
         backend, described = backend.computing_in(self.dtype), describe(mask, x.shape[:-1])
-        is_projected = isinstance(source, KeyValues)
+        if isinstance(source, KeyValues):
+            memory = source
+        else:
+            memory = call(self.memory, source, backend=backend.only(None))
         return apply_cross_attention(
             x,
-            source if is_projected else call(self.memory, source, backend=backend.only(None)),
+            memory,
             Scoring(described, None, self.scaled, self.dropout_rate, dropout_key),
             query=as_projection(self.query, backend),
             output=as_projection(self.output, backend),

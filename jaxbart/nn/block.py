@@ -79,7 +79,7 @@ class Block(Module):
     ) -> None:
         self._spec, self.dtype = spec, settings.get("dtype")
         linears: dict[str, Any] = {"use_bias": use_bias, "std": std, "rngs": rngs, **settings}
-        attention = linears | {
+        attention: dict[str, Any] = linears | {
             "head_width": head_width,
             "scaled": spec.scale_attention,
             "dropout_rate": spec.attention_dropout,

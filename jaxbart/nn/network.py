@@ -65,7 +65,7 @@ class ModuleNetwork:
         if type(embedding) is Linear:
             return embedding(x, backend=backend)
         wrapped = [part for _, part in nnx.iter_modules(embedding) if isinstance(part, Embedding)]
-        params = wrapped[0].params if wrapped else {}  # For the logits' bias.
+        params: Any = wrapped[0].params if wrapped else {}  # For the logits' bias.
         return linear(params | {"weight": embedding(jnp.arange(self.model.config.vocab_size))}, x)
 
 

@@ -139,7 +139,7 @@ class Streaming(Generation):
 
     def stream(self, parts: Parts) -> Generator[str, None, Result]:
         """Pieces of text as they are generated, from one part after another; then the result."""
-        number, results = next(self._numbers), []
+        number, results = next(self._numbers), list[Result]()
         for ids in parts:
             yield from [" "] if results else []
             results.append(
