@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import tee
 from pathlib import Path
+from typing import Any
 
 from jaxbart.errors import JaxbartError, blamed_on
 from jaxbart.files.records import Record, read_records
@@ -47,7 +48,7 @@ def write_teacher_outputs(recipe: Recipe, path: Path) -> None:
     runtime = Runtime.load(recipe.teacher or "", "float32", None)
     if not (runtime.config.has_encoder and runtime.config.head == "language"):
         raise JaxbartError(f"{recipe.teacher} cannot write targets; give an encoder-decoder.")
-    tokenizer, options = runtime.tokenizer, {}
+    tokenizer, options = runtime.tokenizer, dict[str, Any]()
     if tokenizer.languages:
         tokenizer = tokenizer.for_languages(recipe.source_language, recipe.target_language)
         options = tokenizer.target_options

@@ -77,4 +77,6 @@ def split_params(params: Any, freeze: Sequence[str]) -> tuple[ByPath, FrozenByPa
     arrays, structure = by_path(params), jax.tree.structure(params)
     paths = list(arrays)
     trained, frozen = partition(arrays, trained_paths(paths, freeze))
-    return trained, FrozenByPath(frozen, lambda x, _: structure.unflatten(map(x.get, paths)))
+    return trained, FrozenByPath(
+        frozen, lambda x, _: jax.tree.unflatten(structure, map(x.get, paths))
+    )

@@ -25,7 +25,8 @@ _MODES = ("deterministic", "use_running_average")  # What `train()` and `eval()`
 
 def split_module(module: Any, freeze: Sequence[str]) -> tuple[ByPath, FrozenByPath]:
     """Each `nnx.Param` is trained unless it is frozen. Other variables are constants."""
-    graph, params, streams, constants = nnx.split(module, nnx.Param, nnx.RngState, ...)
+    parts: Any = nnx.split(module, nnx.Param, nnx.RngState, ...)
+    graph, params, streams, constants = parts
     for path in _arrays(nnx.state(module, nnx.BatchStat)):
         raise JaxbartError(
             f"The module's {path} is a batch statistic, which padding and packing would distort; "
@@ -36,7 +37,9 @@ def split_module(module: Any, freeze: Sequence[str]) -> tuple[ByPath, FrozenByPa
     layouts = [(jax.tree.structure(x), list(_arrays(x))) for x in (params, constants)]
 
     def assemble(arrays: ByPath, dropout_key: Array | None) -> Any:
-        states = [structure.unflatten(map(arrays.get, paths)) for structure, paths in layouts]
+        states = [
+            jax.tree.unflatten(structure, map(arrays.get, paths)) for structure, paths in layouts
+        ]
         copy = nnx.merge(graph, *states, _reseeded(streams, dropout_key))
         copy.eval() if dropout_key is None else copy.train()
         return copy
@@ -108,4 +111,4 @@ def _reseeded(streams: Any, dropout_key: Array | None) -> Any:
             leaves[index] = jax.random.split(
                 jax.random.fold_in(dropout_key, 2**31 - 1 - index), leaf.shape
             )
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)

@@ -1,5 +1,7 @@
 """AdamW and its learning-rate schedules. A schedule's first step is 0, and already learns."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -39,7 +41,7 @@ def adamw(
 ) -> optax.GradientTransformation:
     """Clip the gradient's norm, unless `clip_norm` is 0. Biases and norms do not decay."""
     return optax.chain(
-        optax.clip_by_global_norm(clip_norm) if clip_norm else optax.identity(),
+        _clip_by_norm(clip_norm) if clip_norm else optax.identity(),
         optax.adamw(
             learning_rate,
             b2=beta2,
@@ -47,6 +49,17 @@ def adamw(
             mask=lambda params: jax.tree.map(lambda x: x.ndim > 1, params),
         ),
     )
+
+
+def _clip_by_norm(largest: float) -> optax.GradientTransformation:
+    """Optax's divides each gradient, and XLA then stores the quotients. A product it fuses."""
+
+    def clip(gradients: Any, _: Any) -> Any:
+        return optax.tree.scale(
+            largest / jnp.maximum(optax.tree.norm(gradients), largest), gradients
+        )
+
+    return optax.stateless(clip)
 
 
 def schedule_for(recipe: Recipe, config: Config, steps: int, first_steps: int) -> optax.Schedule:

@@ -125,7 +125,7 @@ def _new_head(config: Config, seed: int) -> Any:
     parameters, structure = jax.tree.flatten(head_spec(config))
     keys = jax.random.split(jax.random.key(seed), len(parameters))
     pairs = zip(parameters, keys, strict=True)
-    return structure.unflatten(initial_value(x, key, config.init_std) for x, key in pairs)
+    return jax.tree.unflatten(structure, [initial_value(*pair, config.init_std) for pair in pairs])
 
 
 def _around_module(

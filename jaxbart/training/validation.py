@@ -55,6 +55,8 @@ def label_f1(names: Sequence[str], is_tagging: bool, batches: Iterable[Any]) -> 
     Each batch has its tokens' `labels`, the `predicted` ones, and the `examples` that they are in.
     """
     agreed, totals = Counter[Any](), Counter[Any]()
+    wanted: set[Any]  # Of tuples, each led by the class that it is counted under.
+    found: set[Any]
     for labels, predicted, examples in batches:
         if labels.ndim > examples.ndim:
             marked = ~np.isnan(labels[..., 0])
