@@ -50,7 +50,12 @@ def weight_shapes(config: Config, precision: Precision) -> Any:
 
 
 def inference_programs(
-    config: Config, precision: Precision, options: Options, slots: int, group: int, place: Any = None
+    config: Config,
+    precision: Precision,
+    options: Options,
+    slots: int,
+    group: int,
+    place: Any = None,
 ) -> dict[str, Traced]:
     """An encoder-decoder's, with room for any source. `place` is a sharding for every array."""
     window, trace = config.max_position_embeddings, partial(_trace, place)
@@ -72,7 +77,9 @@ def inference_programs(
         ),
         "start": trace(programs.start, params, backend, state, *newcomers, config=config),
         "decode": advance(params, backend, state, np.ones(slots, bool), np.int32(0)),
-        "one pass": trace(passes._read, params, backend, batch, config=config, readout=_first_state),
+        "one pass": trace(
+            passes._read, params, backend, batch, config=config, readout=_first_state
+        ),
     }
 
 
@@ -89,7 +96,8 @@ def training_program(
 
 
 def _trace(place: Any, program: Any, *arrays: Any, **static: Any) -> Traced:
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), arrays)
+    shapes = jax.eval_shape(lambda x: x, arrays)
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), shapes)
     traced: Traced = program.trace(*shapes, **static)
     return traced
 

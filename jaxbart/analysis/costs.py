@@ -74,5 +74,13 @@ def estimate_costs(
     )
 
 
+def decode_step_weights(config: Config) -> int:
+    """How many weights a decoding step reads. A source's keys and values are already made."""
+    shapes = parameter_shapes(config)
+    layers = shapes["decoder"]["layers"]
+    memories = [layer.get("cross_attention", {}).get("key_value") for layer in layers]
+    return _weights([layers, shapes["embedding"]]) - _weights(memories)
+
+
 def _weights(shapes: Any) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(shapes) if leaf.ndim == 2)

@@ -99,6 +99,18 @@ class AcceleratorBackend(BlockwiseBackend):
         applies = self.live is not None and self.live.shape[:-1] == used.shape
         return jnp.where(jnp.asarray(self.live).any(-1), used, 1) if applies else used
 
+    def log_sum_exp(self, logits: Array) -> Array:
+        """In one pass, with a running peak (Milakov and Gimelshein 2018)."""
+
+        def merge(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
+            peak = jnp.maximum(left[0], right[0])
+            return peak, left[1] * jnp.exp(left[0] - peak) + right[1] * jnp.exp(right[0] - peak)
+
+        lowest = jnp.finfo(logits.dtype).min  # Not -inf, which minus itself is NaN.
+        terms = (jnp.maximum(logits, lowest), jnp.ones_like(logits))
+        peak, total = lax.reduce(terms, (lowest, logits.dtype.type(0)), merge, [logits.ndim - 1])
+        return peak + jnp.log(total)
+
     def top_k(self, scores: Array, k: int) -> tuple[Array, Array]:
         """The best `k` lie in the `k` blocks with the best maxima, so only those are sorted."""
         *rows, vocab = scores.shape

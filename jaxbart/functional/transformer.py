@@ -16,6 +16,7 @@ from jaxbart.functional.checks import check_ids, check_vectors
 from jaxbart.functional.dropout import split_key
 from jaxbart.functional.heads import token_logits
 from jaxbart.functional.masks import Mask
+from jaxbart.functional.meshes import on_any_mesh
 from jaxbart.functional.network import Weights, network_of
 
 
@@ -84,6 +85,7 @@ def run_stack(
         return network_of(params, config).stack(side)(x, *memories, **context)
 
 
+@on_any_mesh
 def encode(
     params: Weights,
     config: Config,
@@ -124,6 +126,7 @@ def project_memories(
     ]
 
 
+@on_any_mesh
 def final_states(
     params: Weights,
     config: Config,

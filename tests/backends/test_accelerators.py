@@ -130,6 +130,12 @@ def test_top_k_by_blocks_is_top_k_with_the_same_ties(seed, levels, banned):
     assert_array_equal(top_three(scores), jax.lax.top_k(scores, 3))
 
 
+def test_log_sum_exp_in_one_pass_copes_with_large_and_banned_logits():
+    logits = normal(0, 3, 500) * np.float32([[1], [1e3], [1]])
+    logits[2, :400] = -np.inf
+    assert_allclose(AcceleratorBackend().log_sum_exp(logits), PLAIN.log_sum_exp(logits), rtol=1e-6)
+
+
 find_cutoff = jax.jit(_find_cutoff, static_argnums=3)
 
 

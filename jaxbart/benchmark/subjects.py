@@ -1,0 +1,51 @@
+"""What can be benchmarked: a preset, a checkpoint, a config, a module or a loaded model."""
+
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxbart.config import PRESETS, Config, Precision
+from jaxbart.engine.weights import precision_of
+from jaxbart.hub.checkpoint import Checkpoint
+from jaxbart.hub.family import NATIVE, Stored
+from jaxbart.hub.locate import locate
+from jaxbart.hub.settings import Settings, read_settings
+from jaxbart.hub.weights import build_params
+from jaxbart.model import Model, from_module
+from jaxbart.tasks.runtime import Runtime
+
+
+class Subject(NamedTuple):
+    config: Config
+    load: Callable[[Precision], Runtime]
+    precision: Precision | None = None  # That of weights which already exist.
+
+
+def subject_of(model: Any) -> Subject:
+    if isinstance(model, str) and model in PRESETS and not Path(model).is_dir():
+        model = PRESETS[model]
+    if isinstance(model, Config):
+        return Subject(model, partial(random_runtime, model))
+    if isinstance(model, str | os.PathLike):
+        config = read_settings(locate(model, None, weights=False)).config
+        return Subject(config, lambda precision: Runtime.load(model, precision, None))
+    runtime = (model if isinstance(model, Model) else from_module(model))._runtime
+    return Subject(runtime.config, lambda _: runtime, precision_of(runtime.weights.current()))
+
+
+def random_runtime(config: Config, precision: Precision) -> Runtime:
+    """The same weights in each precision. Their float32 form is never whole in memory."""
+    random = np.random.default_rng(0)
+
+    def draw(stored: Stored) -> Iterator[np.ndarray]:
+        is_norm_scale = stored.names[0].endswith("scale")
+        yield is_norm_scale + 0.07 * (random.random(stored.shape, np.float32) - 0.5)
+
+    params = build_params(NATIVE.layout(config), precision, draw)
+    return Runtime(
+        Checkpoint(params, Settings(config, options={"decoder_start_token_id": 0}), None)
+    )

@@ -1,0 +1,171 @@
+"""The work that is timed: decoding, one pass, or a train step, each by the path that users take."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxbart.analysis.costs import decode_step_weights, estimate_costs
+from jaxbart.benchmark.device import timed
+from jaxbart.benchmark.report import Case, Measurement
+from jaxbart.config import Config
+from jaxbart.decoding import Options
+from jaxbart.engine import programs
+from jaxbart.engine.buckets import source_bucket
+from jaxbart.engine.examples import Example, pad_examples
+from jaxbart.engine.requests import Request
+from jaxbart.engine.weights import Replica, stored_type
+from jaxbart.tasks.passes import run_passes
+from jaxbart.tasks.runtime import Runtime
+from jaxbart.training.sharding import Placement
+from jaxbart.training.steps import train_step
+
+
+class Outcome(NamedTuple):
+    """A measurement without its shares, and one device's rates from which those follow."""
+
+    measurement: Measurement
+    run: Callable[[], Any]  # Does the work once more.
+    bytes_per_second: float | None
+    flops_per_second: float | None
+
+
+def decoding(runtime: Runtime, case: Case, rounds: int) -> Outcome:
+    """There is no EOS and no draft, so every output has its length and takes as many steps."""
+    config, replicas, engine = runtime.config, runtime.replicas(), runtime.engine
+    beams, steps = case.num_beams or 1, case.output_length or 1
+    sources = _random_ids(config, case.batch_size * len(replicas), case.length)
+
+    def run(tokens: int) -> int:
+        options = Options(decoder_start_token_id=0, num_beams=beams, max_new_tokens=tokens)
+        request = Request((), options, batch_size=case.batch_size, drafts=False, room=steps)
+        # A streamed request comes back after one pass, where others may wait for several.
+        requests = [replace(request, ids=ids, stream=tokens == 1) for ids in sources]
+        return sum(int(engine.wait(x).lengths[0]) for x in engine.submit_all(requests))
+
+    whole, first = (timed(partial(run, tokens), rounds) for tokens in (steps, 1))
+    later = whole.median - first.median
+    step = later / (steps - 1) if steps > 1 and later > 0 else None
+    encoder = flops = None
+    if config.has_encoder:
+        encoder = timed(partial(_encode, replicas[0], sources[: case.batch_size]), rounds).median
+        alone = replace(config, decoder_layers=0, head="none")
+        flops = (
+            _forward_flops(alone, case.batch_size, case.length, 1) / encoder / replicas[0].shards
+        )
+    measurement = Measurement(
+        case=case,
+        tokens_per_second=len(sources) * steps / whole.median,
+        first_token_seconds=first.median,
+        encoder_seconds=encoder,
+        step_seconds=step,
+        compile_seconds=whole.compiling,
+    )
+    read = _step_bytes(replicas[0], case.batch_size, case.length, beams * steps / 2)
+    return Outcome(measurement, partial(run, steps), step and read / step, flops)
+
+
+def one_pass(runtime: Runtime, case: Case, rounds: int) -> Outcome:
+    """What classifying and embedding do, up to the final hidden states."""
+    config, replicas = runtime.config, runtime.replicas()
+    examples = _examples(config, case, len(replicas))
+
+    def run() -> Any:
+        return list(run_passes(runtime, _first_state, [examples], list, case.batch_size))
+
+    timing, body = timed(run, rounds), replace(config, head="none", labels=())
+    measurement = Measurement(
+        case=case,
+        tokens_per_second=_count_tokens(examples) / timing.median,
+        step_seconds=timing.median,
+        compile_seconds=timing.compiling,
+    )
+    flops = _forward_flops(body, case.batch_size, case.length, case.output_length)
+    return Outcome(measurement, run, None, flops / replicas[0].shards / timing.median)
+
+
+def training(runtime: Runtime, case: Case, rounds: int) -> Outcome:
+    """With dropout, clipping and AdamW, on a copy of the weights."""
+    config, placement = runtime.config, Placement(runtime.config)
+    examples = _examples(config, case, placement.row_shares)
+    lengths = {side: len(ids) for side, ids in examples[0].items()}
+    labelled = [x | {"labels": [0] * lengths[list(lengths)[-1]]} for x in examples]
+    batch = placement.put_batch(pad_examples(labelled, len(examples), lengths), len(examples))
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(5e-5))
+    state = placement.new_state(runtime.params, optimizer, seed=0)
+    precision: Any = case.precision
+    step = jax.jit(
+        partial(train_step, config=config, optimizer=optimizer, precision=precision),
+        out_shardings=(placement.of_state(state), placement.replicated),
+        donate_argnums=0,
+    )
+
+    def run() -> Any:
+        nonlocal state
+        state, _ = step(state, batch)
+        return state
+
+    timing = timed(run, rounds)
+    measurement = Measurement(
+        case=case,
+        tokens_per_second=_count_tokens(examples) / timing.median,
+        step_seconds=timing.median,
+        compile_seconds=timing.compiling,
+    )
+    # The gradient takes twice the arithmetic of the forward pass.
+    flops = 3 * _forward_flops(config, case.batch_size, case.length, case.output_length)
+    return Outcome(measurement, run, None, flops / timing.median)
+
+
+def _random_ids(config: Config, count: int, length: int) -> list[list[int]]:
+    ids: Any = np.random.default_rng(0).integers(config.vocab_size, size=(count, length)).tolist()
+    return list(ids)
+
+
+def _examples(config: Config, case: Case, devices: int) -> list[Example]:
+    lengths = {"source": case.length} if config.has_encoder else {}
+    if config.has_decoder:
+        lengths["target"] = case.output_length or case.length
+    sides = [_random_ids(config, case.batch_size * devices, n) for n in lengths.values()]
+    return [dict(zip(lengths, ids, strict=True)) for ids in zip(*sides, strict=True)]
+
+
+def _count_tokens(examples: list[Example]) -> int:
+    return sum(len(ids) for example in examples for ids in example.values())
+
+
+def _first_state(params: Any, config: Config, hidden: jax.Array, *_: Any) -> jax.Array:
+    return hidden[:, 0]
+
+
+def _encode(replica: Replica, sources: list[list[int]]) -> list[jax.Array]:
+    """In the groups and at the padded length that the engine uses."""
+    length, window = len(sources[0]), replica.config.max_position_embeddings
+    bucket = source_bucket(length, window, padding_is_cheap=replica.backend.skips_long_padding)
+    waiting = np.pad(np.int32(sources), ((0, 0), (0, bucket - length)), constant_values=-1)
+    encode, encoded = partial(programs.encode_sources, config=replica.config), []
+    for size in replica.profile.group_sizes:
+        while len(waiting) >= size:
+            group, waiting = np.split(waiting, [size])
+            encoded.append(encode(replica.params, replica.backend, group))
+    return encoded
+
+
+def _forward_flops(config: Config, batch: int, length: int, output_length: int | None) -> int:
+    costs = estimate_costs(config, "float32", batch, length, output_length or length, beams=1)
+    return costs.forward_flops
+
+
+def _step_bytes(replica: Replica, batch: int, length: int, generated: float) -> float:
+    """What one device must read in a step: the weights, and the keys and values in use."""
+    config, backend = replica.config, replica.backend
+    own = jnp.dtype(backend.cache_dtype or "float32").itemsize
+    source = 1 if backend.int8_memory and config.has_encoder else own
+    cached = batch * config.stack("decoder").cached_per_token * (length * source + generated * own)
+    weights = decode_step_weights(config) * jnp.dtype(stored_type(replica.params)).itemsize
+    return (weights + cached) / replica.shards

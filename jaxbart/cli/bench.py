@@ -1,0 +1,64 @@
+"""`bench`: how fast a model runs on this machine."""
+
+import json
+from dataclasses import asdict
+from typing import Annotated, Any, Literal
+
+import typer
+
+from jaxbart.cli.startup import interruptible
+from jaxbart.config import PRESETS
+from jaxbart.errors import require
+
+
+def _list_flag(help: str) -> Any:
+    return typer.Option(help=help, metavar="LIST", rich_help_panel="Lists, such as 1,8,64")
+
+
+def bench(
+    model: Annotated[str, typer.Argument(help=f"A Hub name, a folder, or {', '.join(PRESETS)}.")],
+    train: Annotated[bool, typer.Option("--train", help="Time a train step.")] = False,
+    batch_size: Annotated[list[str] | None, _list_flag("Inputs on a device; by default 1.")] = None,
+    num_beams: Annotated[list[str] | None, _list_flag("By default 1.")] = None,
+    length: Annotated[list[str] | None, _list_flag("An input's tokens; by default 256.")] = None,
+    output_length: Annotated[list[str] | None, _list_flag("An output's; by default 32.")] = None,
+    precision: Annotated[list[str] | None, _list_flag("float32, bfloat16 or int8.")] = None,
+    rounds: Annotated[int, typer.Option(help="Timed runs; the median counts.")] = 3,
+    format: Annotated[Literal["text", "json"], typer.Option(help="How to print.")] = "text",
+    plot: Annotated[str | None, typer.Option(help="Draw tokens/s in this new picture.")] = None,
+    profile: Annotated[str | None, typer.Option(help="Write traces in this new folder.")] = None,
+) -> None:
+    """Time decoding or training, for every combination of some sizes and precisions."""
+    from jaxbart.benchmark.report import check_plot_path
+
+    if plot is not None:
+        check_plot_path(plot)
+    sizes = {
+        "batch_size": batch_size,
+        "num_beams": num_beams,
+        "length": length,
+        "output_length": output_length,
+    }
+    lists: dict[str, Any] = {name: _numbers(name, x) for name, x in sizes.items() if x}
+    if precision:
+        lists["precision"] = _items(precision)
+
+    from jaxbart.benchmark import run
+
+    # Compiled programs are not kept as in other commands, since compiling is among the figures.
+    with interruptible():
+        report = run.bench(model, train=train, rounds=rounds, profile=profile, **lists)
+    print(json.dumps(asdict(report), indent=2) if format == "json" else report)
+    if plot is not None:
+        report.plot(plot)
+
+
+def _items(given: list[str]) -> list[str]:
+    """A list may have commas, or its flag may be repeated."""
+    return [item.strip() for text in given for item in text.split(",")]
+
+
+def _numbers(name: str, given: list[str]) -> list[int]:
+    are_numbers = all(item.isdecimal() and len(item) < 12 for item in _items(given))
+    require(are_numbers, f"--{name.replace('_', '-')}", ",".join(given), "numbers, such as 1,8")
+    return list(map(int, _items(given)))

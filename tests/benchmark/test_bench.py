@@ -1,0 +1,114 @@
+import gzip
+import json
+
+import pytest
+import typer
+from flax import nnx
+from typer.testing import CliRunner
+
+import jaxbart
+from jaxbart import JaxbartError
+from jaxbart.benchmark import device, workloads
+from jaxbart.benchmark.run import bench
+from jaxbart.cli import bench as command
+from tests.support import TINY
+
+SMALL = jaxbart.Config.preset(
+    "bert-base", vocab_size=50, d_model=24, encoder_layers=1, encoder_ffn_dim=8
+)
+
+
+@pytest.fixture(autouse=True)
+def small_limits(monkeypatch):
+    monkeypatch.setattr(device, "_BYTES_READ", (2**16, 2**16))
+    monkeypatch.setattr(device, "_MATRIX_SIZE", (64, 64))
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Work takes 3 s and then 1 s more for each token generated; compiling takes 10."""
+
+    def timed(run, rounds):
+        found = run()
+        seconds = 3.0 + (found if isinstance(found, int) else 0)
+        return device.Timing(seconds + 10, seconds, seconds)
+
+    monkeypatch.setattr(workloads, "timed", timed)
+    monkeypatch.setattr(device, "bytes_per_second", lambda: 1e6)
+    monkeypatch.setattr(device, "flops_per_second", lambda *_: 1e6)
+
+
+def test_decoding_figures_follow_from_the_times_and_the_tokens_really_generated(tiny, clock):
+    [found] = bench(tiny, batch_size=2, num_beams=3, length=10, output_length=6).measurements
+    assert (found.tokens_per_second, found.compile_seconds) == (12 / 15, 10)
+    assert (found.first_token_seconds, found.step_seconds, found.encoder_seconds) == (5, 2, 3)
+    weights = 3 * (6 * 32 * 32 + 2 * 32 * 32) + 300 * 32
+    cached = 2 * (10 + 3 * 3) * 3 * 2 * 32
+    assert found.bandwidth_share == pytest.approx(4 * (weights + cached) / 2 / 1e6)
+    products = 2 * 20 * 2 * (4 * 32 * 32 + 2 * 32 * 48)
+    assert 1 < found.arithmetic_share / (products / 3 / 1e6) < 1.25
+
+
+def test_a_module_is_timed_with_its_replaced_layer(clock):
+    calls = []
+
+    class Noted(nnx.Module):
+        def __call__(self, x):
+            calls.append(x.shape)
+            return x
+
+    module = jaxbart.nn.EncoderOnly(SMALL, rngs=nnx.Rngs(0))
+    module.encoder.layers[0].feed_forward = Noted()
+    [found] = bench(module, batch_size=2, length=64).measurements
+    assert (found.tokens_per_second, calls) == (128 / 3, [(2, 64, 24)])
+
+
+def test_training_leaves_the_weights_as_they_were(clock):
+    model = jaxbart.from_config(SMALL)
+    before = model.params["embedding"]["weight"].tolist()
+    [found] = bench(model, train=True, batch_size=2, length=9).measurements
+    assert (found.tokens_per_second, found.step_seconds) == (6, 3)
+    assert model.params["embedding"]["weight"].tolist() == before
+
+
+def test_the_command_gives_a_table_json_a_plot_and_a_trace(tmp_path):
+    app = typer.Typer()
+    app.command()(command.bench)
+
+    def run(*flags):
+        flags = [TINY, "--batch-size=2", "--num-beams=3", "--rounds=1", *flags]
+        return CliRunner().invoke(app, list(map(str, flags)), catch_exceptions=False).stdout
+
+    table = run("--length=8,10", "--output-length=6", "--plot", tmp_path / "speed.png")
+    assert table.splitlines()[-1].startswith("float32 batch 2 beams 3 length 10+6 ")
+    assert (tmp_path / "speed.png").read_bytes().startswith(b"\x89PNG")
+    found = run("--length=8", "--output-length=6", "--format=json", "--profile", tmp_path / "p")
+    assert [x["case"]["length"] for x in json.loads(found)["measurements"]] == [8]
+    [trace] = tmp_path.rglob("perfetto_trace.json.gz")
+    assert b"encode_sources" in gzip.decompress(trace.read_bytes())
+    for flag, message in [
+        ("--length=8;9", "--length must be numbers"),
+        ("--plot=speed.txt", "a .png, .svg or .pdf file"),
+        (f"--plot={tmp_path}/speed.png", "already exists"),
+        (f"--profile={tmp_path}", "already exists"),
+    ]:
+        with pytest.raises(JaxbartError, match=message):
+            run(flag)
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "message"),
+    [
+        ("bart-large", {"batch_size": [1, 0]}, "batch_size must be a whole number"),
+        ("bart-large", {"batch_size": []}, "at least one"),
+        ("bart-large", {"length": 2000}, "from 1 to 1,024"),
+        ("gpt2", {"length": 1000, "output_length": 100}, "positions"),
+        ("bert-base", {"num_beams": 4}, "num_beams must be left out"),
+        ("bart-large", {"train": True, "precision": "int8"}, "one of float32, bfloat16"),
+        (None, {"precision": "int8"}, "These weights are in float32"),
+        (3, {}, "not int"),
+    ],
+)
+def test_bad_settings_are_refused_before_any_work(tiny, model, settings, message):
+    with pytest.raises(JaxbartError, match=message):
+        bench(model or tiny, **settings)
