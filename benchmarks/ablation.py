@@ -3,6 +3,7 @@
 python -m benchmarks.ablation
 """
 
+import argparse
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -14,22 +15,18 @@ from jax import Array
 
 from benchmarks import baselines
 from benchmarks.plots import plot_bars
-from benchmarks.random_models import (
-    argument_parser,
-    describe_device,
-    random_replica,
-    random_sources,
-    warm_seconds,
-)
 from benchmarks.report import Table, report
 from jaxbart import Config, decoding
 from jaxbart.backends.cpu import NativeBackend, XlaCpuBackend
+from jaxbart.benchmark.device import device_name, timed
+from jaxbart.benchmark.subjects import random_runtime
 from jaxbart.engine.shapes import draft_length
 from jaxbart.engine.weights import Replica
 from jaxbart.functional import encode
 from jaxbart.functional.params import Params
 
 SOURCE_LENGTH, OUTPUT_LENGTH, COPIED_RUN = 512, 32, 3
+ROUNDS = 3
 MakeDecoder = Callable[..., baselines.Decoder]
 
 
@@ -43,7 +40,7 @@ def copy_in_runs(scores: Array, history: decoding.History) -> Array:
 
 def stages(config: Config) -> Iterator[tuple[str, MakeDecoder, Replica, bool | None]]:
     """Each stage adds one technique to those before it."""
-    fast = random_replica(config, "float32")
+    [fast] = random_runtime(config, "float32").replicas(1)
     has_kernels = isinstance(fast.backend, NativeBackend)
     plain = replace(fast, backend=XlaCpuBackend()) if has_kernels else fast
     yield "no cache", baselines.no_cache, plain, False
@@ -53,7 +50,7 @@ def stages(config: Config) -> Iterator[tuple[str, MakeDecoder, Replica, bool | N
     if has_kernels:
         yield "CPU kernels", baselines.ancestry_mask, fast, False
     yield "drafts", baselines.ancestry_mask, fast, True
-    yield "int8", baselines.ancestry_mask, random_replica(config, "int8"), None
+    yield "int8", baselines.ancestry_mask, random_runtime(config, "int8").replicas(1)[0], None
 
 
 def decoder_run(
@@ -76,30 +73,35 @@ def decoder_run(
     return partial(run, replica.params, encoded, source)
 
 
-def ablate(config: Config, source_length: int, output_length: int) -> Table:
-    source = jnp.asarray(random_sources(config, 1, source_length))
-    table: Table = {"greedy": {}, "beam 4": {}}
-    expected: dict[str, Array] = {}
+def ablate(config: Config, source_length: int, output_length: int, beams: int) -> dict[str, float]:
+    unique_ids = np.random.default_rng(0).permutation(config.vocab_size)
+    source = jnp.asarray(unique_ids[None, :source_length])
+    options = decoding.Options(
+        decoder_start_token_id=2,
+        num_beams=beams,
+        max_new_tokens=output_length,
+        logits_processor=[copy_in_runs],
+    )
+    rates, expected = {}, None
     for stage, make, replica, drafts in stages(config):
-        for name, beams in (("greedy", 1), ("beam 4", 4)):
-            options = decoding.Options(
-                decoder_start_token_id=2,
-                num_beams=beams,
-                max_new_tokens=output_length,
-                logits_processor=[copy_in_runs],
-            )
-            seconds, tokens = warm_seconds(decoder_run(make, replica, options, drafts, source))
-            if stage != "int8" and not np.array_equal(tokens, expected.setdefault(name, tokens)):
-                raise RuntimeError(f"The stage {stage!r} changed the {name} output.")
-            table[name][stage] = output_length / seconds
-    return table
+        run = decoder_run(make, replica, options, drafts, source)
+        rates[stage], tokens = output_length / timed(run, ROUNDS).median, run()
+        expected = tokens if expected is None else expected
+        if stage != "int8" and not np.array_equal(tokens, expected):
+            raise RuntimeError(f"The stage {stage!r} changed the output.")
+    return rates
 
 
 def main() -> None:
-    preset = argument_parser(__doc__).parse_args().preset
-    table = ablate(Config.preset(preset), SOURCE_LENGTH, OUTPUT_LENGTH)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--preset", default="bart-base", choices=["bart-base", "bart-large"])
+    preset = parser.parse_args().preset
+    table: Table = {
+        name: ablate(Config.preset(preset), SOURCE_LENGTH, OUTPUT_LENGTH, beams)
+        for name, beams in (("greedy", 1), ("beam 4", 4))
+    }
     facts = {
-        "device": describe_device(),
+        "device": device_name(),
         "model": f"{preset}, random weights, made to copy runs of {COPIED_RUN} tokens",
         "figures": f"tokens/s for {OUTPUT_LENGTH} tokens from {SOURCE_LENGTH}, without the encoder",
     }

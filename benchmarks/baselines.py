@@ -10,41 +10,41 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxbart.engine.step import empty_layers, new_cache, step
 
 from jaxbart.config import Config
 from jaxbart.decoding import Options, Rows
 from jaxbart.decoding.loop import Step
-from jaxbart.functional import KeyValues, causal_mask
+from jaxbart.engine.programs import step
 from jaxbart.functional.backend import Backend
+from jaxbart.functional.decoder import DecoderCache, decode, init_decoder_cache
+from jaxbart.functional.heads import token_logits
 from jaxbart.functional.params import Params
-from jaxbart.functional.transformer import decode, project_memories
+from jaxbart.functional.transformer import Tokens, final_states
 
 Decoder = tuple[Step, Callable[[int], Any]]
 
 
 def _parents(rows: Rows) -> Array:
     """Each beam's parent: the one slot of the last step that its mask shows."""
-    lanes = rows.tokens.shape[1]
-    last_step = jnp.maximum(rows.offset[0] - lanes, 0)
-    return lax.dynamic_slice_in_dim(rows.mask[0], last_step, lanes, axis=1).argmax(-1)
+    beams = rows.tokens.shape[1]
+    last_step = jnp.maximum(rows.offset[0] - beams, 0)
+    return lax.dynamic_slice_in_dim(rows.mask[0], last_step, beams, axis=1).argmax(-1)
 
 
 def no_cache(
     params: Params, config: Config, backend: Backend, options: Options, encoded: Array
 ) -> Decoder:
     """Run the decoder on every beam's whole output at every step."""
-    length = options.longest - 1
+    source = Tokens.padded(config, encoded.repeat(options.beams, 0))
 
     def whole_pass(tokens: Array, rows: Rows) -> tuple[Array, Array]:
         place = rows.positions[0, 0]
         tokens = tokens[_parents(rows)].at[:, place].set(rows.tokens[0])
-        memories = project_memories(params, config, encoded.repeat(options.lanes, 0))
-        layout: dict[str, Any] = {"positions": jnp.arange(length), "mask": causal_mask(length)}
-        hidden, _ = decode(params, config, tokens, memories, None, backend=backend, **layout)
-        return backend.linear(params["embedding"], hidden[:, place])[None], tokens
+        target = Tokens.padded(config, tokens)
+        hidden = final_states(params, config, source, target, is_encoded=True, backend=backend)
+        return token_logits(params, config, hidden[:, place], backend)[None], tokens
 
-    return whole_pass, lambda _: jnp.zeros((options.lanes, length), jnp.int32)
+    return whole_pass, lambda _: jnp.zeros((options.beams, options.longest - 1), jnp.int32)
 
 
 def gathered_cache(
@@ -57,33 +57,30 @@ def gathered_cache(
     shared: bool,
 ) -> Decoder:
     """Each beam gathers its parent's cache, and has its own copy of the source unless `shared`."""
-    length, memories = options.longest - 1, project_memories(params, config, encoded)
+    length = options.longest - 1
+    one = init_decoder_cache(params, config, 1, length, encoder_outputs=encoded, backend=backend)
+    own, memories = jax.tree.map(lambda x: x[None].repeat(options.beams, 0), one[:2])
+    axes: Any = DecoderCache(0, None if shared else 0, None)  # type: ignore[arg-type]
 
-    def per_beam(layers: list[KeyValues]) -> list[KeyValues]:
-        return jax.tree.map(lambda x: x[None].repeat(options.lanes, 0), layers)
+    def gather_and_step(cache: DecoderCache, rows: Rows) -> tuple[Array, DecoderCache]:
+        if options.beams > 1:
+            cache = cache._replace(own=jax.tree.map(lambda x: x[_parents(rows)], cache.own))
+        place = rows.positions[:, :1]
+        mask = jnp.arange(length) <= place[None]
 
-    def gather_and_step(cache: Any, rows: Rows) -> tuple[Array, Any]:
-        own, memories = cache
-        if options.lanes > 1:
-            own = jax.tree.map(lambda x: x[_parents(rows)], own)
-        place = rows.positions[0, :1]
-        mask = (jnp.arange(length) <= place)[None]
-        run = partial(
-            decode, params, config, positions=place, mask=mask, offset=place, backend=backend
-        )
-        hidden, own = jax.vmap(
-            lambda token, own, memories: run(token[None, None], memories, None, caches=own),
-            in_axes=(0, 0, None if shared else 0),
-        )(rows.tokens[0], own, memories)
-        return backend.linear(params["embedding"], hidden[:, 0, 0])[None], (own, memories)
+        def one_beam(cache: DecoderCache, token: Array) -> tuple[Array, DecoderCache]:
+            return decode(params, config, cache, token[None, None], place[0], place, mask, backend)
 
-    own = per_beam(empty_layers(params, config, 1, length))
-    return gather_and_step, lambda _: (own, memories if shared else per_beam(memories))
+        logits, cache = jax.vmap(one_beam, (axes, 0), (0, axes))(cache, rows.tokens[0])
+        return logits[None, :, 0, 0], cache
+
+    cache = one._replace(own=own, memories=one.memories if shared else memories)
+    return gather_and_step, lambda _: cache
 
 
 def ancestry_mask(
     params: Params, config: Config, backend: Backend, options: Options, encoded: Array
 ) -> Decoder:
     """The step that jaxbart uses."""
-    mask = jnp.ones(encoded.shape[:2], bool)
-    return partial(step, params, config, backend), partial(new_cache, params, config, encoded, mask)
+    make_cache = partial(init_decoder_cache, params, config, 1, encoder_outputs=encoded)
+    return partial(step, params, config, backend), partial(make_cache, backend=backend)

@@ -123,7 +123,9 @@ def main() -> None:
     ).devices
     config = Config(encoder_layers=arguments.layers, decoder_layers=arguments.layers)
     with deviceless.as_if_on("gpu"), mock.patch(_CALL_NAME, return_value=_ATTENTION):
-        programs = trace_all(config, jax.sharding.SingleDeviceSharding(device))
+        programs = trace_all(
+            config, jax.NamedSharding(jax.sharding.Mesh([device], "device"), jax.P())
+        )
         if unknown := set(arguments.only or ()) - programs.keys():
             parser.error(f"There is no program {unknown.pop()!r}; choose from {list(programs)}.")
         table: Table = {x: figures(x, programs[x], config) for x in arguments.only or programs}

@@ -1,4 +1,4 @@
-"""Plots of tokens per second, saved beside the JSON."""
+"""A plot of tokens per second, saved beside the JSON."""
 
 from matplotlib.figure import Figure
 
@@ -12,21 +12,6 @@ def plot_bars(benchmark: str, title: str, table: Table) -> None:
         axes.set(title=name, xlabel="tokens/s")
         axes.margins(x=0.12)
         axes.invert_yaxis()
-    _save(figure, benchmark, title)
-
-
-def plot_lines(benchmark: str, title: str, sweeps: dict[str, list[int]], table: Table) -> None:
-    figure = Figure(figsize=(9, 5.2), layout="constrained")
-    panels = figure.subplots(2, len(sweeps) // 2).flat
-    for axes, (name, sizes) in zip(panels, sweeps.items(), strict=True):
-        for label, column in table.items():
-            axes.plot(sizes, [column[f"{name} {size}"] for size in sizes], "o-", label=label)
-        axes.set(xlabel=name, ylabel="tokens/s", xticks=sizes, ylim=(0, None))
-    figure.axes[0].legend()
-    _save(figure, benchmark, title)
-
-
-def _save(figure: Figure, benchmark: str, title: str) -> None:
     figure.suptitle(title, fontsize=10)
     path = result_path(benchmark, ".png")
     figure.savefig(path, dpi=90)

@@ -10,12 +10,17 @@ import jaxbart
 from jaxbart import JaxbartError
 from jaxbart.benchmark import device, workloads
 from jaxbart.benchmark.run import bench
+from jaxbart.benchmark.subjects import random_runtime
 from jaxbart.cli import bench as command
 from tests.support import TINY
 
 SMALL = jaxbart.Config.preset(
     "bert-base", vocab_size=50, d_model=24, encoder_layers=1, encoder_ffn_dim=8
 )
+
+
+def small_model():
+    return jaxbart.Model(random_runtime(SMALL, "float32"))
 
 
 @pytest.fixture(autouse=True)
@@ -57,14 +62,14 @@ def test_a_module_is_timed_with_its_replaced_layer(clock):
             calls.append(x.shape)
             return x
 
-    module = jaxbart.nn.EncoderOnly(SMALL, rngs=nnx.Rngs(0))
+    module = small_model().module
     module.encoder.layers[0].feed_forward = Noted()
     [found] = bench(module, batch_size=2, length=64).measurements
     assert (found.tokens_per_second, calls) == (128 / 3, [(2, 64, 24)])
 
 
 def test_training_leaves_the_weights_as_they_were(clock):
-    model = jaxbart.from_config(SMALL)
+    model = small_model()
     before = model.params["embedding"]["weight"].tolist()
     [found] = bench(model, train=True, batch_size=2, length=9).measurements
     assert (found.tokens_per_second, found.step_seconds) == (6, 3)

@@ -1,0 +1,95 @@
+"""Every program lowers for GPUs and TPUs, with the attention that the device would choose."""
+
+import re
+from dataclasses import replace
+
+import jax
+import pytest
+from jax.sharding import AbstractMesh
+
+import jaxbart
+from benchmarks import deviceless
+from jaxbart.decoding import Options
+
+CONFIG = jaxbart.Config.preset(
+    "transformer-tiny", encoder_layers=1, decoder_layers=1, max_position_embeddings=256
+)
+BEAMS = Options(decoder_start_token_id=0, num_beams=4, no_repeat_ngram_size=3, max_length=20)
+SAMPLES = Options(decoder_start_token_id=0, do_sample=True, decoder_prefix=[5, 6], max_length=20)
+KERNELS = {"gpu": "__cudnn$fmha", "tpu": "tpu_custom_call"}
+WHOLE_SCORES = "x4x256x256xf32>"
+
+
+def lowered(traced, platform):
+    text = traced.lower(lowering_platforms=(platform.replace("gpu", "cuda"),)).as_text()
+    assert "callback" not in text
+    assert "@jaxbart_" not in text
+    assert WHOLE_SCORES not in text
+    return text
+
+
+def products(text):
+    return [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+
+
+def operand_types(text):
+    return {re.search(r": \(tensor<\S*?([a-z]+\d+)>", x)[1].split("x")[-1] for x in products(text)}
+
+
+@pytest.mark.parametrize(
+    ("platform", "precision", "options"),
+    [
+        ("gpu", "bfloat16", BEAMS),
+        ("gpu", "int8", SAMPLES),
+        ("tpu", "bfloat16", SAMPLES),
+        ("tpu", "float32", BEAMS),
+    ],
+)
+def test_inference(platform, precision, options):
+    with deviceless.as_if_on(platform):
+        programs = deviceless.inference_programs(CONFIG, precision, options, slots=2, group=2)
+        texts = {name: lowered(traced, platform) for name, traced in programs.items()}
+    with_kernel = {name for name, text in texts.items() if KERNELS[platform] in text}
+    everything = "\n".join(texts.values())
+    if precision == "float32":
+        assert not with_kernel
+        assert {"HIGHEST" in line for line in products(everything)} == {True}
+    else:
+        assert with_kernel >= {"encode", "decode", "one pass"}
+    if precision == "bfloat16":
+        assert operand_types(everything) == {"bf16"}
+
+
+def training(platform, config=CONFIG, place=None):
+    with deviceless.as_if_on(platform):
+        traced = deviceless.training_program(config, "bfloat16", 6, 256, 128, place)
+        return lowered(traced, platform)
+
+
+def test_training_on_a_gpu():
+    text = training("gpu")
+    assert "__cudnn$fmhaScaleBiasSoftmaxBackward" in text
+    assert operand_types(text) == {"bf16"}
+
+
+def test_training_with_a_bias_and_dropout_is_blockwise():
+    text = training(
+        "gpu", replace(CONFIG, attention_dropout=0.1, position_embedding_type="relative")
+    )
+    assert KERNELS["gpu"] not in text
+    assert operand_types(text) == {"bf16"}
+
+
+def test_training_on_four_tpus_gives_each_kernel_its_own_rows_and_heads():
+    text = training(
+        "tpu", place=jax.NamedSharding(AbstractMesh((2, 2), ("data", "tensor")), jax.P())
+    )
+    assert re.search(r"tpu_custom_call.*tensor<3x2x256x64xbf16>", text)
+    # The splash kernel's gradient takes one float32 dot product for each query.
+    assert operand_types(re.sub(r".*batching_dims = \[0, 1, 2\].*", "", text)) == {"bf16"}
+
+
+def test_a_users_matmul_precision_is_honoured():
+    with deviceless.as_if_on("gpu"), jax.default_matmul_precision("tensorfloat32"):
+        text = lowered(deviceless.training_program(CONFIG, "float32", 2, 8, 8), "gpu")
+    assert {"[HIGH, HIGH]" in line for line in products(text)} == {True}

@@ -1,0 +1,131 @@
+"""Run by test_sharding.py, in a process that has four simulated devices."""
+
+import re
+import sys
+from functools import partial
+
+import jax
+import numpy as np
+import optax
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxbart
+from benchmarks import deviceless
+from jaxbart import functional as F
+from jaxbart.backends.gpu import GpuBackend
+from jaxbart.decoding import Options
+from jaxbart.engine import programs
+from jaxbart.functional.backend import PLAIN
+from jaxbart.functional.masks import Mask
+from jaxbart.functional.params import parameter_shapes
+from jaxbart.sharding import lay_out
+from jaxbart.tasks import passes
+from jaxbart.training import TrainState, seq2seq_batch, train_step
+
+SIZES = {"vocab_size": 40, "d_model": 32, "encoder_layers": 1, "decoder_layers": 1}
+CONFIG = jaxbart.Config.preset("transformer-tiny", attention_dropout=0.1, **SIZES)
+RANDOM = np.random.default_rng(0)
+PARAMS = jax.tree.map(
+    lambda x: np.float32(RANDOM.normal(0, 0.3, x.shape)), parameter_shapes(CONFIG)
+)
+MODEL = jaxbart.from_module(jaxbart.nn.EncoderDecoder.from_params(CONFIG, jax.device_put(PARAMS)))
+IDS = np.random.default_rng(0).integers(40, size=(4, 6))
+SETTINGS = {"num_beams": 2, "max_new_tokens": 5, "no_repeat_ngram_size": 1}
+OPTIONS = Options(decoder_start_token_id=0, **SETTINGS)
+generate = jax.jit(partial(jaxbart.generate_tokens, config=CONFIG, options=OPTIONS))
+TOKENS = np.asarray(generate(PARAMS, IDS).tokens)[:, 0]
+assert len(np.unique(TOKENS, axis=0)) > 1
+
+
+def training():
+    optimizer, batch = optax.sgd(1.0, 0.9), seq2seq_batch(CONFIG, IDS, IDS[::-1], 0)
+    state = TrainState.create(PARAMS, optimizer, jax.random.key(0))
+    step = jax.jit(partial(train_step, config=CONFIG, optimizer=optimizer))
+    expected, metrics = step(state, batch)
+    for strategy in ("data", "full", "tensor"):
+        layout = lay_out(CONFIG, strategy)
+        placed = jax.device_put(state, layout.shardings(state))
+        held = sum(x.addressable_shards[0].data.size for x in jax.tree.leaves(placed.params))
+        share = held / sum(x.size for x in jax.tree.leaves(PARAMS))
+        assert share == 1 if strategy == "data" else share < 0.3, strategy
+        found, found_metrics = step(placed, jax.device_put(batch, layout.rows))
+        assert_allclose(found_metrics["loss"], metrics["loss"], rtol=1e-5)
+        jax.tree.map(partial(assert_allclose, atol=1e-4), found.params, expected.params)
+
+
+def generating(folder):
+    MODEL.save(folder)
+    model = jaxbart.load(folder, sharding="tensor")
+    caches, advance = [], programs.advance
+
+    def note_caches(params, backend, state, *arguments, **settings):
+        caches.extend(jax.tree.leaves([state.cache.own, state.cache.memories]))
+        assert {x.addressable_shards[0].data.shape[1] for x in caches[-4:]} == {1}
+        return advance(params, backend, state, *arguments, **settings)
+
+    programs.advance = note_caches
+    results = model.generate(IDS.tolist(), batch_size=2, **SETTINGS)
+    assert_array_equal([result.tokens for result in results], TOKENS)
+    assert caches
+    assert advance._cache_size() == 1
+
+
+def one_pass_tasks():
+    devices, read = [], passes._read
+
+    def note_device(*arguments, **settings):
+        rows = read(*arguments, **settings)
+        devices.extend(rows.devices())
+        return rows
+
+    passes._read = note_device
+    found = MODEL.embed(IDS.tolist(), batch_size=1, pooling="mean")
+    assert set(devices) == set(jax.devices())
+    assert_allclose(
+        found, jax.jit(F.encode, static_argnums=1)(PARAMS, CONFIG, IDS).mean(1), atol=1e-4
+    )
+
+
+def kernels_on_each_device():
+    mesh = jax.make_mesh((2, 2), ("data", "tensor"), (jax.sharding.AxisType.Auto,) * 2)
+    x, mask = np.random.default_rng(0).normal(size=(4, 2, 6, 8)), Mask(allowed=IDS[:, None] > 9)
+    placed = jax.device_put(x, jax.NamedSharding(mesh, jax.P("data", "tensor")))
+    attend = jax.jit(GpuBackend(implementation="xla", fuses_steps=True).attention)
+    expected = jax.jit(PLAIN.attention)(x, x, x, mask)
+    assert_allclose(attend(placed, placed, placed, mask), expected, atol=1e-5)
+    with deviceless.as_if_on("gpu"):
+        attend = jax.jit(GpuBackend(compute_dtype="bfloat16", fuses_steps=True).attention)
+        text = attend.trace(placed, placed, placed, mask).lower(lowering_platforms=("cuda",))
+    assert re.search(r"__cudnn.*tensor<2x6x1x8xbf16>", text.as_text())
+
+
+def explicit_axes():
+    forward = jax.jit(F.forward, static_argnums=1)
+    expected = forward(PARAMS, CONFIG, IDS, IDS)
+    mesh = jax.make_mesh((2, 2), ("data", "tensor"))
+    specs = lay_out(CONFIG, "tensor").shardings(PARAMS)
+    params = jax.device_put(PARAMS, jax.tree.map(lambda x: jax.NamedSharding(mesh, x.spec), specs))
+    ids = jax.device_put(IDS, jax.NamedSharding(mesh, jax.P("data")))
+    assert_allclose(F.forward(params, CONFIG, ids, ids), expected, atol=1e-3)
+    with jax.set_mesh(mesh):
+        logits = jax.jit(lambda module: module(ids, ids))(
+            jaxbart.nn.EncoderDecoder.from_params(CONFIG, params)
+        )
+        assert_allclose(logits, expected, atol=1e-3)
+        assert jax.typeof(logits).sharding.spec[0] == "data"
+        assert_array_equal(np.asarray(generate(params, ids).tokens)[:, 0], TOKENS)
+        batch = jax.device_put(seq2seq_batch(CONFIG, IDS, IDS, 0), jax.P("data"))
+        optimizer = optax.adamw(0.1)
+        state = TrainState.create(params, optimizer, jax.random.key(0))
+        jax.eval_shape(partial(train_step, config=CONFIG, optimizer=optimizer), state, batch)
+        vectors = jax.ShapeDtypeStruct((4, 6, 32), "float32", sharding=jax.P("data"))
+        whole = jax.device_put(PARAMS, jax.P())
+        layer = jaxbart.nn.EncoderDecoder.from_params(CONFIG, whole).encoder.layers[0]
+        assert jax.eval_shape(layer, vectors).sharding.spec[0] == "data"
+
+
+training()
+one_pass_tasks()
+kernels_on_each_device()
+generating(sys.argv[1])
+explicit_axes()
