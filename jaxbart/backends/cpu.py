@@ -134,7 +134,7 @@ class NativeBackend(XlaCpuBackend):
                 bias, jnp.broadcast_shapes(bias.shape, (1, heads, queries, keys))
             )
         visible = jnp.broadcast_to(visible, (batch, queries, keys))
-        return self.kernels.attention(query, key, value, visible, bias)
+        return self.kernels.attention(query, key, value, visible, bias, may_round=self.int8_memory)
 
     def quantize(self, x: Array) -> Int8Matrix:
         if x.shape[-1] % ROTATION_BLOCK:

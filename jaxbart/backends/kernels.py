@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxbart.backends.build import target_name
 from jaxbart.backends.compiler import InstructionSet
 from jaxbart.config import Activation
-from jaxbart.functional.int8 import Int8Matrix, Quantized, RotatedMatrix
+from jaxbart.functional.int8 import ROTATION_BLOCK, Int8Matrix, Quantized, RotatedMatrix
 
 # As `Activation` in elementwise.h numbers them.
 _ACTIVATIONS = {None: 0, "gelu": 1, "gelu_new": 2, "relu": 3, "silu": 4, "swish": 4}
@@ -64,9 +64,16 @@ class Kernels:
         value: Float[Array, "batch heads key width"] | Int8Matrix,
         visible: Bool[Array, "batch query key"],
         bias: Float[Array, "#batch heads query key"] | None,
+        *,
+        may_round: bool = False,
     ) -> Float[Array, "batch heads query width"]:
-        queries = query.shape[-2]
-        group_size = _QUARTET if queries <= 2 * _QUARTET else self.instructions.lanes
+        """With `may_round`, float32 keys and values are rounded to bytes where that is faster."""
+        queries, width = query.shape[-2:]
+        is_float32 = not isinstance(key, Int8Matrix) and key.dtype == jnp.float32
+        has_vnni = self.instructions.name.endswith("vnni")
+        in_bytes = may_round and is_float32 and has_vnni and width == ROTATION_BLOCK
+        are_few = queries <= 2 * _QUARTET and not in_bytes
+        group_size = _QUARTET if are_few else self.instructions.lanes
 
         def in_groups(array: Array) -> Float[Array, "*batch groups key group_size"]:
             padding = [(0, 0)] * (array.ndim - 2) + [(0, -queries % group_size), (0, 0)]
@@ -81,6 +88,7 @@ class Kernels:
             *_values_and_scale(value),
             in_groups(visible),
             _floats(None if bias is None else in_groups(bias)),
+            in_bytes=np.bool_(in_bytes),
         )
         return attended.swapaxes(1, 2)
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any, cast
 
 import jax
@@ -19,7 +18,7 @@ from jaxbart.errors import JaxbartError
 from jaxbart.functional.int8 import RotatedMatrix
 from jaxbart.functional.params import Params
 from jaxbart.host import require_memory
-from jaxbart.hub.family import NATIVE, Family, Stored
+from jaxbart.hub.family import Family, Stored
 from jaxbart.hub.tensors import Tensors
 
 _ALIGNMENT = 64
@@ -31,14 +30,12 @@ class _NotFloat16Error(Exception):
 
 
 def load_params(
-    tensors: Tensors | Path, family: Family, config: Config, precision: Precision, *, compact: bool
+    tensors: Tensors, family: Family, config: Config, precision: Precision, *, compact: bool
 ) -> Params:
     """With `compact`, float32 weights are stored as float16 if that changes no bit of any.
 
     That holds for models trained in float16, as BART was, and halves what a step reads.
     """
-    if isinstance(tensors, Path):
-        tensors = Tensors(tensors, family.prefix, rename=family is not NATIVE)
     layout = family.layout(config)
     _check_contents(tensors, jax.tree.leaves(layout), family.ignored)
     read = partial(_read_parts, tensors)

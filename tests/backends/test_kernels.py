@@ -1,6 +1,7 @@
 """Each build that this processor can run, against NumPy in float64."""
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -145,6 +146,32 @@ def test_attention_agrees_with_float64(kernels, precision, queries, keys, width,
     weights /= np.maximum(weights.sum(-1, keepdims=True), 1e-300)
     found = jax.jit(kernels.attention)(query, *memory, visible, bias)
     assert_allclose(found, weights @ value, atol=3e-5)
+
+
+@few_examples
+@given(queries=st.integers(1, 60), keys=st.integers(1, 200), biases=st.integers(0, 2))
+@example(queries=49, keys=131, biases=1)
+def test_rounded_attention_is_close_whatever_the_values_scales(kernels, queries, keys, biases):
+    query, visible = 2 * normal(0, 2, 3, queries, 64), normal(keys, 2, queries, keys) > -1
+    key, value = normal(1, 2, 2, 3, keys, 64)
+    value *= 1e5 * np.exp(normal(2, keys, 1) / 2)
+    visible[1, 16:] = value[:, :, 0] = 0
+    bias = normal(3, biases, 3, queries, keys) if biases else None
+    exact, rounded = (
+        jax.jit(partial(kernels.attention, may_round=x))(query, key, value, visible, bias)
+        for x in (False, True)
+    )
+    assert np.std(rounded - exact) <= 0.03 * np.std(exact)
+
+
+def test_padding_and_other_queries_change_no_bits_of_rounded_attention(kernels):
+    attend = jax.jit(partial(kernels.attention, may_round=True))
+    query, key, value = normal(0, 3, 1, 2, 160, 64)
+    visible = np.broadcast_to(np.arange(160) < 70, (1, 160, 160))
+    alone = attend(query[:, :, :9], key[:, :, :70], value[:, :, :70], visible[:, :9, :70], None)
+    key[:, :, 70:] = value[:, :, 70:] = np.nan
+    visible = visible | (np.arange(160) == 20)[:, None]
+    assert_array_equal(attend(query, key, value, visible, None)[:, :, :9], alone)
 
 
 @pytest.mark.parametrize(("some", "all_queries"), [(1, 8), (9, 30)])

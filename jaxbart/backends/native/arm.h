@@ -53,9 +53,11 @@ inline Integers LoadFours(const char* const* lines, int64_t offset) {
 
 // Both operands are signed here, and their products are summed in 32 bits.
 constexpr int32_t kWeightFlip = 0;
+constexpr bool kHasVnni = false;
 constexpr int kLargestInput = 127, kLargestMultiplier = 1;
 
-inline Integers AddByteProducts(Integers sums, Integers weights, Integers inputs, Integers) {
+inline Integers AddByteProducts(Integers sums, Integers weights, Integers inputs,
+                                Integers = Integers{}) {
   return vdotq_s32(sums, int8x16_t(weights), int8x16_t(inputs));
 }
 

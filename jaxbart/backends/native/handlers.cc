@@ -73,6 +73,9 @@ void RunAttention(const Call& call) {
       .group_size = mask.width(),
       .bias_batch = std::max<int64_t>(bias.shape(0), 1),
   };
+  if constexpr (kHasVnni) {
+    if (*call.settings.get<bool>("in_bytes")) return AttentionInBytes(call.pool, arguments);
+  }
   const auto attention = key.type() == ffi::S8     ? Attention<int8_t>
                          : key.type() == ffi::BF16 ? Attention<Bfloat16>
                                                    : Attention<float>;

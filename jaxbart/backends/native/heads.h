@@ -108,7 +108,7 @@ Visible FindVisible(const bool* mask, int64_t all_keys) {
   return {keys, count};
 }
 
-// The best key weighs 1, so this only spares a query that sees nothing from 0 / 0.
-inline float Divisor(float total) { return total < 1.0f ? 1.0f : total; }
+// Spares a query that sees nothing from 0 / 0.
+inline float Divisor(float total) { return total == 0 ? 1 : total; }
 
 }  // namespace jaxbart

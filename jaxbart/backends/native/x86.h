@@ -91,9 +91,11 @@ constexpr int32_t kWeightFlip = int32_t(0x80808080);
 // AddByteProducts adds to each lane the four products of its flipped `weights` and its `inputs`,
 // times `multiplier`, which fills both halves of a lane.
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+constexpr bool kHasVnni = true;
 constexpr int kLargestInput = 127, kLargestMultiplier = 1;
 
-inline Integers AddByteProducts(Integers sums, Integers weights, Integers inputs, Integers) {
+inline Integers AddByteProducts(Integers sums, Integers weights, Integers inputs,
+                                Integers = Integers{}) {
 #ifdef __AVX512F__
   return Integers(_mm512_dpbusd_epi32(Bits(sums), Bits(weights), Bits(inputs)));
 #else
@@ -103,10 +105,11 @@ inline Integers AddByteProducts(Integers sums, Integers weights, Integers inputs
 #else
 // Without VNNI, pairs of products are first summed in 16 bits, where 2 * 255 * 63 just fits. The
 // instruction that widens those sums also multiplies them, which wins the lost bit back.
+constexpr bool kHasVnni = false;
 constexpr int kLargestInput = 63, kLargestMultiplier = 8;
 
 inline Integers AddByteProducts(Integers sums, Integers weights, Integers inputs,
-                                Integers multiplier) {
+                                Integers multiplier = 0x10001 - Integers{}) {
   const Bits pairs = WIDE(maddubs_epi16)(Bits(weights), Bits(inputs));
   return InRegister(sums + Integers(WIDE(madd_epi16)(pairs, Bits(multiplier))));
 }

@@ -1,0 +1,70 @@
+// Keys and values rounded to bytes, as byte_queries.h multiplies them.
+#pragma once
+
+#include "many_queries.h"
+#include "rounding.h"
+
+namespace jaxbart {
+
+// Heads are kBlock wide, and keys come kBlock at a time, so both products have this many quads.
+constexpr int kQuads = kBlock / 4;
+
+// A quad is four bytes that AddByteProducts multiplies and sums together.
+struct alignas(kVectorBytes) KeyBlock {
+  int32_t keys[kBlock][kQuads];    // [key][quad of features]
+  int32_t values[kQuads][kBlock];  // [quad of keys][feature]
+  int32_t key_excess[kBlock];      // What flipping the queries adds to a key's scores.
+  float key_scales[kBlock];
+  // A value's scale is folded into its weight, by adding its logarithm to the score.
+  float log_value_scales[kBlock], inverse_value_scales[kBlock];
+
+  // Past the last of `count` keys, that one is repeated.
+  void Fill(const float* float_keys, const float* float_values, int64_t count) {
+    for (int64_t k = 0; k < std::min<int64_t>(kBlock, CeilDiv(count, kAtOnce) * kAtOnce); ++k) {
+      const int64_t place = std::min(k, count - 1) * kBlock;
+      key_scales[k] =
+          QuantizeRotated(float_keys + place, kBlock, reinterpret_cast<int8_t*>(keys[k]));
+      Integers excess = {};
+      UNROLLED for (int quad = 0; quad < kQuads; quad += kLanes) {
+        excess = AddByteProducts(excess, Splat(kWeightFlip), LoadAs<Integers>(keys[k] + quad));
+      }
+      key_excess[k] = Reduce(Add, excess)[0];
+
+      int8_t bytes[kBlock];
+      const float scale = Quantize(float_values + place, kBlock, bytes);
+      log_value_scales[k] = std::log(scale);
+      inverse_value_scales[k] = std::isnan(scale) ? 0 : 1 / scale;  // A hidden NaN stays hidden.
+      UNROLLED for (int f = 0; f < kBlock; f += kLanes) {
+        const Integers so_far = k % 4 ? LoadAs<Integers>(values[k / 4] + f) : Integers{};
+        Store(values[k / 4] + f, so_far | (WidenInt8(bytes + f) & 0xff) << k % 4 * 8);
+      }
+    }
+  }
+};
+
+// A head's keys and values in blocks, each filled when a query first sees it.
+class KeyBlocks {
+ public:
+  KeyBlocks(const AttentionArguments& a, int64_t head_index)
+      : keys_(a.key, head_index * a.keys, kBlock),
+        values_(a.value, head_index * a.keys, kBlock),
+        count_(a.keys) {
+    static thread_local Scratch scratch;
+    blocks_ = scratch.Reserve<KeyBlock>(CeilDiv(count_, kBlock));
+  }
+
+  // The block that begins with key `first`.
+  const KeyBlock& At(int64_t first) {
+    for (; filled_ <= first; filled_ += kBlock) {
+      blocks_[filled_ / kBlock].Fill(keys_.Row(filled_), values_.Row(filled_), count_ - filled_);
+    }
+    return blocks_[first / kBlock];
+  }
+
+ private:
+  HeadRows<float> keys_, values_;
+  KeyBlock* blocks_;
+  int64_t count_, filled_ = 0;
+};
+
+}  // namespace jaxbart
