@@ -1,7 +1,9 @@
 """Engines as subprocesses, so that each has its own libraries, threads and peak memory."""
 
+import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -34,8 +36,33 @@ class Reply(NamedTuple):
         return sum(len(output["tokens"]) for output in self.outputs)
 
 
+class Checkout(NamedTuple):
+    """A copy of this project, and a Python that can run it."""
+
+    folder: Path = ROOT
+    python: str = sys.executable
+
+
+def add_release_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--release", type=Path, help="a checkout of an earlier jaxbart, to run too")
+    parser.add_argument("--release-python", default=sys.executable, help="if it needs its own")
+
+
+def chosen_release(arguments: argparse.Namespace) -> Checkout | None:
+    if arguments.release is None:
+        return None
+    if not (arguments.release / "benchmarks/workers/with_jaxbart.py").exists():
+        sys.exit(f"error: {arguments.release} is no checkout of jaxbart; use `git worktree add`.")
+    if not (python := shutil.which(arguments.release_python)):
+        sys.exit(f"error: {arguments.release_python} cannot be run; check --release-python.")
+    return Checkout(arguments.release.resolve(), os.path.abspath(python))
+
+
 class Engine:
-    """A fresh process that runs `model` with jaxbart, transformers or ctranslate2."""
+    """A fresh process that runs `model` with jaxbart, transformers or ctranslate2.
+
+    With a `release`, jaxbart is that checkout's, which runs its own worker.
+    """
 
     def __init__(
         self,
@@ -45,10 +72,13 @@ class Engine:
         *,
         job: str = "with",
         environment: dict[str, str] | None = None,
+        release: Checkout | None = None,
         **settings: Any,
     ) -> None:
         self.name = name
-        python = sys.executable if name == "jaxbart" else peers.interpreter()
+        folder, python = release or Checkout()
+        if name != "jaxbart":
+            python = str(peers.interpreter())
         if name == "ctranslate2":
             model = str(peers.converted_for_ctranslate2(model, precision))
         settings |= {"model": model, "precision": precision, "threads": THREADS}
@@ -57,7 +87,7 @@ class Engine:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            cwd=ROOT,
+            cwd=folder,
             env=os.environ | CPU_ONLY | (environment or {}),
         )
 

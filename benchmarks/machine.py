@@ -2,10 +2,6 @@
 
 import os
 import platform
-import time
-from concurrent.futures import ThreadPoolExecutor
-
-import numpy as np
 
 from jaxbart.host import cpu_facts, cpu_features
 
@@ -21,15 +17,3 @@ def describe_cpu() -> str:
     features = [name for name in VECTOR_FEATURES if name in cpu_features()]
     generation = f"family {facts.get('cpu family')}, model {facts.get('model')}"
     return f"{facts['model name']} ({generation}; {', '.join(features)}), {THREADS} threads"
-
-
-def memory_bandwidth() -> float:
-    """Bytes per second that all threads together read from an array too large for any cache."""
-    parts = np.array_split(np.ones(2**27, np.int64), THREADS)
-    seconds = []
-    with ThreadPoolExecutor(THREADS) as pool:
-        for _ in range(5):
-            start = time.perf_counter()
-            list(pool.map(np.max, parts))
-            seconds.append(time.perf_counter() - start)
-    return sum(part.nbytes for part in parts) / min(seconds)

@@ -15,13 +15,15 @@ from benchmarks.report import Table
 def _command_line(text: str, precision: str, options: dict[str, Any], cache: str) -> float:
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     command = [sys.executable, "-m", "jaxbart", "summarize", "-", "--long=truncate", *flags]
+    # A cache that JAX was told of would make the first run warm.
+    inherited = {name: x for name, x in os.environ.items() if name != "JAX_COMPILATION_CACHE_DIR"}
     start = time.perf_counter()
     subprocess.run(
         [*command, f"--precision={precision}"],
         input=text.encode(),
         capture_output=True,
         check=True,
-        env=os.environ | CPU_ONLY | {"JAXBART_CACHE": cache},
+        env=inherited | CPU_ONLY | {"JAXBART_CACHE": cache},
     )
     return time.perf_counter() - start
 

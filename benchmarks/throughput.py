@@ -98,6 +98,7 @@ def main() -> None:
         metavar=("OURS", "THEIRS", "REPLICAS"),
         help="skip the trials: the two batch sizes, and CTranslate2's replicas",
     )
+    parser.add_argument("--no-peer", action="store_true", help="leave out CTranslate2")
     parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=PRECISIONS)
     arguments = parser.parse_args()
     texts = read_field(arguments.data, "article", arguments.articles)
@@ -112,7 +113,7 @@ def main() -> None:
     entrants = [
         entrant(name, precision)
         for precision in arguments.precisions
-        for name in ("jaxbart", "ctranslate2")
+        for name in (["jaxbart"] if arguments.no_peer else ["jaxbart", "ctranslate2"])
         if (name, precision) != ("ctranslate2", "bfloat16")  # It has none on a CPU.
     ]
     facts = {"machine": describe_cpu(), "model": MODEL, "articles": len(texts)}

@@ -8,6 +8,8 @@ import jax
 import jaxbart
 from benchmarks.workers.protocol import Output, Summarize, serve
 from jaxbart.config import Precision
+from jaxbart.hub.checkpoint import read_checkpoint
+from jaxbart.tasks.runtime import Runtime
 
 _COMPILE_EVENTS = ("jaxpr_trace_duration", "to_mlir_module_duration", "backend_compile_duration")
 _compiling: list[tuple[float, float]] = []
@@ -22,9 +24,10 @@ def note_span(event: str, start_time: float, end_time: float, **_: Any) -> None:
 def load(model: str, precision: Precision, threads: int, wide: bool = False) -> Summarize:
     del threads  # XLA takes every core that the process may use, which is what the peers get.
     warnings.simplefilter("ignore", jaxbart.TruncationWarning)
-    loaded = jaxbart.load(model, precision=precision)
-    if wide:
-        _ = loaded.module  # Its weights are plain float32, and decoding then reads those.
+    if wide:  # As a checkpoint is loaded whose weights do not fit float16.
+        loaded = jaxbart.Model(Runtime(read_checkpoint(model, precision=precision, compact=False)))
+    else:
+        loaded = jaxbart.load(model, precision=precision)
 
     def summarize(texts: list[str], batch_size: int, options: dict[str, Any]) -> list[Output]:
         if loaded.config.labels:

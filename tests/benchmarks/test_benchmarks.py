@@ -1,8 +1,15 @@
+import shutil
+
+import numpy as np
 import pytest
+from scipy import stats
 
 from benchmarks import compare, throughput
-from benchmarks.engines import Engine, Reply
+from benchmarks.divergence import divergence
+from benchmarks.engines import ROOT, Checkout, Engine, Reply
+from benchmarks.limits import Limits
 from benchmarks.quality import agreement
+from jaxbart import Config
 from tests.support import TINY, reference
 
 
@@ -41,3 +48,26 @@ def test_throughput_compares_turn_by_turn_and_scores_every_article():
     table = throughput.tabulate(replies, ["Old wheel. Tide mill."] * 200)
     assert table["ctranslate2 float32"]["jaxbart's speed-up"] == 2
     assert table["jaxbart float32"]["ROUGE-Lsum"] == 100
+
+
+def test_a_release_runs_its_own_code(tmp_path):
+    workers = tmp_path / "benchmarks/workers"
+    shutil.copytree(ROOT / "benchmarks", workers.parent)
+    worker = "from benchmarks.workers.protocol import serve; serve(lambda **_: None, 'earlier')"
+    (workers / "with_jaxbart.py").write_text(worker)
+    with Engine("jaxbart", "", "int8", release=Checkout(tmp_path)) as engine:
+        assert engine.summarize([]).version == "earlier"
+
+
+def test_the_least_times_count_barts_products_and_bytes():
+    config, limits = Config.preset("bart-large"), Limits(1e9, 4e9, 1e9)
+    products, attention = 12 * (4 + 8 + 2) * 1024**2 * 100, 12 * 2 * 1024 * 100**2
+    assert limits.encoder_seconds(config, [100], "int8") == (products / 4 + attention) / 1e9
+    weights, memory = 12 * (6 + 8) * 1024**2 + 1024 * config.vocab_size, 12 * 2 * 1024 * 100
+    assert limits.token_seconds(config, [50, 150], 2, 8) == (weights * 2 / 8 + memory * 4) / 1e9
+
+
+def test_divergence_is_the_mean_kl_from_the_exact_prediction():
+    exact, rounded = np.array([[0.9, 0.1], [0.4, 0.6]]), np.array([[0.8, 0.2], [0.7, 0.3]])
+    expected = [1e3 * stats.entropy(exact, rounded, axis=1).mean(), 50]
+    assert list(divergence(np.log(exact), np.log(rounded)).values()) == pytest.approx(expected)

@@ -1,0 +1,120 @@
+"""How far int8 moves a model's predictions: the KL divergence from float32, with teacher forcing.
+
+python -m benchmarks.divergence --data cnn.jsonl
+"""
+
+import argparse
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from benchmarks.articles import MODEL, positive, read_field
+from benchmarks.machine import describe_cpu
+from benchmarks.report import Table, report
+from jaxbart.backends import divisible_backend, fastest_backend
+from jaxbart.backends.build import load_kernels, supported_instruction_sets
+from jaxbart.backends.cpu import NativeBackend, XlaCpuBackend
+from jaxbart.backends.kernels import Kernels
+from jaxbart.config import Config
+from jaxbart.functional import encode
+from jaxbart.functional.backend import Backend
+from jaxbart.functional.decoder import decode, init_decoder_cache
+from jaxbart.hub.checkpoint import Checkpoint, read_checkpoint, require_tokenizer
+
+MODELS = [MODEL, "google/flan-t5-base", "openai-community/gpt2"]
+SOURCE_LENGTH, TARGET_LENGTH = 384, 64
+
+
+class Example(NamedTuple):
+    source: np.ndarray  # Both are padded with -1.
+    target: np.ndarray
+
+
+def example_for(checkpoint: Checkpoint, article: str, highlights: str) -> Example:
+    """An encoder-decoder is given the article and then its highlights; GPT-2 only the article."""
+    tokenizer, settings = require_tokenizer(checkpoint.tokenizer), checkpoint.settings
+    prefix = settings.options_by_task.get("summarization", {}).get("prefix", "")
+    source = target = tokenizer.encode(prefix + article)
+    if settings.config.has_encoder:
+        source = [*source[:-1][: SOURCE_LENGTH - 1], source[-1]]
+        target = [settings.start_token, *tokenizer.encode(highlights)[:-1]]
+
+    def padded(ids: list[int], length: int) -> np.ndarray:
+        return np.array([(ids + [-1] * length)[:length]])
+
+    return Example(padded(source, SOURCE_LENGTH), padded(target, TARGET_LENGTH))
+
+
+@partial(jax.jit, static_argnums=1)
+def _log_probs(params: Any, config: Config, backend: Backend, example: Example) -> Array:
+    """Through the decoder's cache, so that keys and values are rounded as they are in decoding."""
+    source, target = (jnp.maximum(ids, 0) for ids in example)
+    mask, length = jnp.asarray(example.source >= 0), target.shape[1]
+    encoded = encode(params, config, source, mask, backend=backend) if config.has_encoder else None
+    cache = init_decoder_cache(
+        params, config, 1, length, encoder_outputs=encoded, source_mask=mask, backend=backend
+    )
+    earlier = jnp.tri(length, dtype=bool)[None]
+    logits, _ = decode(params, config, cache, target, 0, jnp.arange(length)[None], earlier, backend)
+    return jax.nn.log_softmax(logits)
+
+
+def predictions(checkpoint: Checkpoint, backend: Backend, examples: list[Example]) -> np.ndarray:
+    run = partial(_log_probs, checkpoint.params, checkpoint.settings.config, backend)
+    return np.concatenate([np.asarray(run(x))[x.target >= 0] for x in examples])
+
+
+def divergence(exact: np.ndarray, rounded: np.ndarray) -> dict[str, float]:
+    """From log-probabilities, `[position, token]`."""
+    return {
+        "KL, millinats": 1e3 * float((np.exp(exact) * (exact - rounded)).sum(-1).mean()),
+        "same best token, %": 100 * float(np.mean(exact.argmax(-1) == rounded.argmax(-1))),
+    }
+
+
+def int8_backends(config: Config) -> dict[str, Backend]:
+    """Each build of the kernels that runs here, XLA as on a CPU, and XLA as on an accelerator."""
+    narrow: dict[str, Any] = {"cache_dtype": "bfloat16", "int8_memory": True}
+    builds = filter(load_kernels, supported_instruction_sets())
+    backends: dict[str, Backend] = {
+        each.name: NativeBackend(kernels=Kernels(each), **narrow) for each in builds
+    }
+    in_bfloat16 = divisible_backend("cpu", config, "int8")
+    return backends | {"xla": XlaCpuBackend(**narrow), "xla-bfloat16": in_bfloat16}
+
+
+def measure(model: str, texts: list[tuple[str, str]], chosen: list[str] | None) -> Table:
+    exact, rounded = (read_checkpoint(model, precision=x) for x in ("float32", "int8"))
+    config, examples = exact.settings.config, [example_for(exact, *pair) for pair in texts]
+    expected = predictions(exact, fastest_backend("cpu", config, "float32"), examples)
+    table: Table = {}
+    for name, backend in int8_backends(config).items():
+        if not chosen or name in chosen:
+            found = divergence(expected, predictions(rounded, backend, examples))
+            table[name] = {f"{model}: {figure}": value for figure, value in found.items()}
+    return table
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", required=True, help="with `article` and `highlights` fields")
+    parser.add_argument("--articles", type=positive, default=8)
+    parser.add_argument("--models", nargs="+", default=MODELS)
+    parser.add_argument("--backends", nargs="+", help="such as avx2 or xla; by default all")
+    arguments = parser.parse_args()
+    fields = (read_field(arguments.data, x, arguments.articles) for x in ("article", "highlights"))
+    texts = list(zip(*fields, strict=True))
+    jax.config.update("jax_platforms", "cpu")
+    table: Table = {}
+    for model in arguments.models:
+        for name, column in measure(model, texts, arguments.backends).items():
+            table.setdefault(name, {}).update(column)
+    report("divergence", {"machine": describe_cpu(), "articles": len(texts)}, table)
+
+
+if __name__ == "__main__":
+    main()
