@@ -9,7 +9,19 @@ from typing import Annotated
 import typer
 
 from jaxbart import __version__
-from jaxbart.cli import compare, evaluate, generate, info, notices, tasks, trace, train, translate
+from jaxbart.cli import (
+    bench,
+    compare,
+    evaluate,
+    generate,
+    info,
+    notices,
+    serve,
+    tasks,
+    trace,
+    train,
+    translate,
+)
 from jaxbart.errors import JaxbartError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -23,8 +35,10 @@ for command in (
     tasks.answer,
     tasks.embed,
     tasks.score,
+    serve.serve,
     trace.trace,
     info.info,
+    bench.bench,
     train.train,
     evaluate.evaluate,
     compare.compare,
