@@ -126,7 +126,7 @@ def test_a_teachers_loss_is_the_divergence_of_softened_probabilities(model, batc
 
 
 def test_real_labels_have_the_squared_error_or_a_loss_for_each_label():
-    logits, labels = np.array([[2.0, -1.0], [5.0, 5.0]]), np.array([[1, 0], [np.nan, np.nan]])
+    logits, labels = np.float32([[2, -1], [5, 5]]), np.float32([[1, 0], [np.nan, np.nan]])
     assert_allclose(criteria.squared_error(logits, labels)[0], [1, 0])
     found, correct = criteria.binary_cross_entropy(logits, labels, 0.0)
     assert_allclose(found, [-np.log(scipy.special.expit([2, 1])).mean(), 0], rtol=1e-5)
