@@ -6,6 +6,7 @@ bytes. Since PyTorch 1.6 these are members of a zip archive; before, they follow
 
 import io
 import math
+import threading
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -88,7 +89,8 @@ def open_pytorch(path: Path) -> tuple[dict[str, View], ReadBytes]:
 
 
 def _open_archive(path: Path, storages: dict[str, Storage]) -> tuple[Any, ReadBytes]:
-    archive = zipfile.ZipFile(path)
+    # In Python 3.12, threads that read one archive at once move each other's place in it.
+    archive, one_at_a_time = zipfile.ZipFile(path), threading.Lock()
     members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
     for member in members.values():
         _check(member.compress_type == zipfile.ZIP_STORED, "it was compressed after it was saved")
@@ -96,7 +98,7 @@ def _open_archive(path: Path, storages: dict[str, Storage]) -> tuple[Any, ReadBy
 
     def read_member(name: str, start: int, count: int) -> bytes:
         _check(name in members, f"it lacks {name}")
-        with archive.open(members[name]) as file:
+        with one_at_a_time, archive.open(members[name]) as file:
             file.seek(start)
             return file.read(count)
 

@@ -6,6 +6,7 @@ import pickle
 import random
 import shutil
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -66,6 +67,14 @@ def test_a_model_loads_like_its_safetensors(tmp_path, layout):
             shutil.copy(SAVED / name, tmp_path)
     halved = jax.tree.map(lambda x: np.asarray(x, np.float16), family("gpt2").params)
     assert same_params(jaxbart.load(tmp_path).params, halved)
+
+
+def test_threads_may_read_one_archive_at_once():
+    tensors = [tensor for _, tensor in stored_tensors(SAVED, ["gpt2-0.bin"])]
+    expected = [tensor.read() for tensor in tensors]
+    with ThreadPoolExecutor(8) as pool:
+        found = list(pool.map(lambda tensor: tensor.read(), tensors * 200))
+    assert all(map(np.array_equal, found, expected * 200))
 
 
 @pytest.mark.parametrize("protocol", [2, 4])
