@@ -27,7 +27,7 @@ from benchmarks.articles import positive, read_field
 from benchmarks.machine import describe_cpu
 from benchmarks.report import Table, report
 
-CLIENTS, TURNS, TIMEOUT = 16, 3, 300
+CLIENTS, TURNS, WARM_UP_REQUESTS, TIMEOUT = 16, 3, 24, 300
 TINY = Path(__file__).parent.parent / "tests" / "fixtures" / "tiny-bart"
 MIXED_OPTIONS: list[dict[str, Any]] = [
     {"max_new_tokens": 64},
@@ -81,11 +81,11 @@ def throughput(arguments: argparse.Namespace) -> None:
     options = random.Random(0).choices(MIXED_OPTIONS, k=len(texts))
     model, latencies = jaxbart.load(arguments.model), list[float]()
 
-    def offline() -> dict[int, tuple[str, int]]:
+    def offline(count: int) -> dict[int, tuple[str, int]]:
         """One call for all the texts that share their options."""
         found: dict[int, tuple[str, int]] = {}
         for shared in MIXED_OPTIONS:
-            numbers = [number for number, x in enumerate(options) if x is shared]
+            numbers = [number for number, x in enumerate(options[:count]) if x is shared]
             results = model.generate([texts[number] for number in numbers], **shared)
             found |= {n: (x.text, len(x.tokens)) for n, x in zip(numbers, results, strict=True)}
         return found
@@ -97,17 +97,19 @@ def throughput(arguments: argparse.Namespace) -> None:
         latencies.append(time.perf_counter() - start)
         return answer["choices"][0]["text"], answer["usage"]["completion_tokens"]
 
-    def served() -> dict[int, tuple[str, int]]:
-        return dict(enumerate(by_clients(ask, range(len(texts)))))
+    def served(count: int) -> dict[int, tuple[str, int]]:
+        return dict(enumerate(by_clients(ask, range(count))))
 
     ways, rates = {"offline": offline, "served": served}, dict[str, list[float]]()
     with serving(arguments.model) as port:
-        answers = {name: run() for name, run in ways.items()}  # This also warms both.
+        for run in ways.values():
+            run(WARM_UP_REQUESTS)
         latencies.clear()
-        tokens = {name: sum(count for _, count in x.values()) for name, x in answers.items()}
+        answers, tokens = {}, {}
         for name, run in [*ways.items()] * TURNS:
             start = time.perf_counter()
-            run()
+            answers[name] = run(len(texts))
+            tokens[name] = sum(count for _, count in answers[name].values())
             rates.setdefault(name, []).append(tokens[name] / (time.perf_counter() - start))
     medians = {name: statistics.median(x) for name, x in rates.items()}
     table: Table = {
@@ -170,7 +172,7 @@ def main() -> None:
     speed.add_argument("--data", required=True, help='JSONL rows with a text under "en"')
     speed.add_argument("--model", default="google-t5/t5-small")
     speed.add_argument("--prefix", default="translate English to German: ")
-    speed.add_argument("--requests", type=positive, default=192)
+    speed.add_argument("--requests", type=positive, default=96)
     speed.set_defaults(run=throughput)
     size.add_argument("--requests", type=positive, default=10_000)
     size.set_defaults(run=memory)
