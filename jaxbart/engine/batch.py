@@ -22,6 +22,7 @@ class Batch:
     def __init__(self, replica: Replica, kind: Hashable, shape: Shape, first: Request) -> None:
         self.replica, self.kind, self.shape = replica, kind, shape
         self.limit = min(shape.slots, first.batch_size)
+        self.waited = 0  # Rounds that its device has given to other batches since its last.
         self._rows = self.limit * first.options.beams
         self._slots: list[Ticket | None] = [None] * shape.slots
         self._newcomers: list[int] = []

@@ -13,6 +13,7 @@ from jaxbart.engine.shapes import Shape, kind_of, shape_for
 from jaxbart.engine.weights import Replica, WeightStore
 
 _SECONDS_BETWEEN_LOOKS = 0.0002
+_PATIENCE = 8  # After waiting this many rounds, even an almost empty batch goes before a full one.
 
 
 class _Line(NamedTuple):
@@ -83,7 +84,7 @@ class Engine:
     def _run_round(self) -> bool:
         for line in list(self._queues):
             self._assign(line)
-        for batch in [batch for batch in self._batches if not batch.is_running]:
+        for batch in self._next_batches():
             self._guarded(batch, batch.launch)
         running = [batch for batch in self._batches if batch.is_running]
         # A device that is ready gets its next round without waiting for the others.
@@ -93,7 +94,20 @@ class Engine:
             if batch.is_ready or len(running) == 1:
                 self._guarded(batch, batch.collect)
         self._close_idle_batches()
-        return bool(running or self._queues)
+        return bool(running or self._queues) or any(batch.tickets for batch in self._batches)
+
+    def _next_batches(self) -> list[Batch]:
+        """For each idle device, its fullest batch: a pass costs much the same when half empty.
+
+        The others fill up meanwhile, and gain precedence as they wait.
+        """
+        busy = {batch.replica.device for batch in self._batches if batch.is_running}
+        waiting = [x for x in self._batches if x.tickets and x.replica.device not in busy]
+        waiting.sort(key=lambda batch: len(batch.tickets) / batch.limit + batch.waited / _PATIENCE)
+        chosen = list({batch.replica.device: batch for batch in waiting}.values())
+        for batch in waiting:
+            batch.waited = 0 if batch in chosen else batch.waited + 1
+        return chosen
 
     def _assign(self, line: _Line) -> None:
         """Give slots to the line's first requests, on the least busy devices."""
