@@ -68,10 +68,15 @@ def predictions(checkpoint: Checkpoint, backend: Backend, examples: list[Example
     return np.concatenate([np.asarray(run(x))[x.target >= 0] for x in examples])
 
 
-def divergence(exact: np.ndarray, rounded: np.ndarray) -> dict[str, float]:
-    """From log-probabilities, `[position, token]`."""
+def divergence(exact: np.ndarray, rounded: np.ndarray, is_first: np.ndarray) -> dict[str, float]:
+    """From log-probabilities, `[position, token]`.
+
+    bart-large-cnn is far more sensitive at a summary's first position, whose token decoding forces.
+    """
+    millinats = 1e3 * (np.exp(exact) * (exact - rounded)).sum(-1)
     return {
-        "KL, millinats": 1e3 * float((np.exp(exact) * (exact - rounded)).sum(-1).mean()),
+        "KL, millinats": float(millinats.mean()),
+        "without first positions": float(millinats[~is_first].mean()),
         "same best token, %": 100 * float(np.mean(exact.argmax(-1) == rounded.argmax(-1))),
     }
 
@@ -91,10 +96,11 @@ def measure(model: str, texts: list[tuple[str, str]], chosen: list[str] | None) 
     exact, rounded = (read_checkpoint(model, precision=x) for x in ("float32", "int8"))
     config, examples = exact.settings.config, [example_for(exact, *pair) for pair in texts]
     expected = predictions(exact, fastest_backend("cpu", config, "float32"), examples)
+    is_first = np.concatenate([np.arange((x.target >= 0).sum()) == 0 for x in examples])
     table: Table = {}
     for name, backend in int8_backends(config).items():
         if not chosen or name in chosen:
-            found = divergence(expected, predictions(rounded, backend, examples))
+            found = divergence(expected, predictions(rounded, backend, examples), is_first)
             table[name] = {f"{model}: {figure}": value for figure, value in found.items()}
     return table
 

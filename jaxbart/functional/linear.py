@@ -14,6 +14,7 @@ from jaxbart.functional.int8 import RotatedMatrix as RotatedMatrix
 from jaxbart.functional.int8 import dequantize as dequantize
 from jaxbart.functional.int8 import quantize as quantize
 from jaxbart.functional.int8 import quantize_rotated
+from jaxbart.functional.meshes import on_any_mesh
 
 
 class AdaptedMatrix(NamedTuple):
@@ -87,6 +88,7 @@ def _narrow_derivative(subscripts: str, primals: Any, tangents: Any) -> tuple[Ar
     return _contract_bfloat16(subscripts, *primals), tangent.astype(jnp.float32)
 
 
+@on_any_mesh
 def embed(table: Weight, ids: Int[Array, "*rows"]) -> Float[Array, "*rows width"]:
     """The table's rows for `ids`. Compiled code cannot raise, so an id outside it gives NaN."""
 

@@ -69,5 +69,6 @@ def test_the_least_times_count_barts_products_and_bytes():
 
 def test_divergence_is_the_mean_kl_from_the_exact_prediction():
     exact, rounded = np.array([[0.9, 0.1], [0.4, 0.6]]), np.array([[0.8, 0.2], [0.7, 0.3]])
-    expected = [1e3 * stats.entropy(exact, rounded, axis=1).mean(), 50]
-    assert list(divergence(np.log(exact), np.log(rounded)).values()) == pytest.approx(expected)
+    millinats = 1e3 * stats.entropy(exact, rounded, axis=1)
+    found = divergence(np.log(exact), np.log(rounded), np.array([True, False]))
+    assert list(found.values()) == pytest.approx([millinats.mean(), millinats[1], 50])
