@@ -19,6 +19,8 @@ _BYTES_READ = (2**29, 2**32)
 _MATRIX_SIZE = (1024, 8192)
 _TRIES = 5
 
+now = time.perf_counter
+
 
 class Timing(NamedTuple):
     first: float  # It includes compiling.
@@ -34,9 +36,9 @@ def timed(run: Callable[[], Any], rounds: int) -> Timing:
     """Seconds for one call to warm up, and for `rounds` more."""
     seconds = []
     for _ in range(1 + rounds):
-        start = time.perf_counter()
+        start = now()
         jax.block_until_ready(run())
-        seconds.append(time.perf_counter() - start)
+        seconds.append(now() - start)
     return Timing(seconds[0], statistics.median(seconds[1:]), min(seconds[1:]))
 
 

@@ -1,5 +1,6 @@
 """What can be benchmarked: a preset, a checkpoint, a config, a module or a loaded model."""
 
+import math
 import os
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -39,11 +40,14 @@ def subject_of(model: Any) -> Subject:
 
 def random_runtime(config: Config, precision: Precision) -> Runtime:
     """The same weights in each precision. Their float32 form is never whole in memory."""
-    random = np.random.default_rng(0)
 
     def draw(stored: Stored) -> Iterator[np.ndarray]:
+        # Threads draw in any order, so each parameter has a seed of its own.
+        random = np.random.default_rng(list(stored.names[0].encode()))
+        # At this spread a product keeps its input's variance, so that every layer matters.
+        spread = math.sqrt(12 / stored.shape[-1])
         is_norm_scale = stored.names[0].endswith("scale")
-        yield is_norm_scale + 0.07 * (random.random(stored.shape, np.float32) - 0.5)
+        yield is_norm_scale + spread * (random.random(stored.shape, np.float32) - 0.5)
 
     params = build_params(NATIVE.layout(config), precision, draw)
     return Runtime(

@@ -1,5 +1,6 @@
 """The work that is timed: decoding, one pass, or a train step, each by the path that users take."""
 
+import statistics
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -11,6 +12,7 @@ import numpy as np
 import optax
 
 from jaxbart.analysis.costs import decode_step_weights, estimate_costs
+from jaxbart.benchmark import device
 from jaxbart.benchmark.device import timed
 from jaxbart.benchmark.report import Case, Measurement
 from jaxbart.config import Config
@@ -40,17 +42,25 @@ def decoding(runtime: Runtime, case: Case, rounds: int) -> Outcome:
     config, replicas, engine = runtime.config, runtime.replicas(), runtime.engine
     beams, steps = case.num_beams or 1, case.output_length or 1
     sources = _random_ids(config, case.batch_size * len(replicas), case.length)
+    options = Options(decoder_start_token_id=0, num_beams=beams, max_new_tokens=steps)
+    request = Request((), options, batch_size=case.batch_size, drafts=False, stream=True)
+    stages: list[tuple[float, float]] = []
 
-    def run(tokens: int) -> int:
-        options = Options(decoder_start_token_id=0, num_beams=beams, max_new_tokens=tokens)
-        request = Request((), options, batch_size=case.batch_size, drafts=False, room=steps)
-        # A streamed request comes back after one pass, where others may wait for several.
-        requests = [replace(request, ids=ids, stream=tokens == 1) for ids in sources]
-        return sum(int(engine.wait(x).lengths[0]) for x in engine.submit_all(requests))
+    def run() -> None:
+        start = device.now()
+        tickets = engine.submit_all([replace(request, ids=ids) for ids in sources])
+        while not all(ticket.tokens or ticket.done() for ticket in tickets):
+            engine.step()
+        first = device.now()
+        for ticket in tickets:  # Streaming made the first round one pass. The rest are as usual.
+            ticket.request = replace(ticket.request, stream=False)
+        for ticket in tickets:
+            engine.wait(ticket)
+        stages.append((first - start, device.now() - first))
 
-    whole, first = (timed(partial(run, tokens), rounds) for tokens in (steps, 1))
-    later = whole.median - first.median
-    step = later / (steps - 1) if steps > 1 and later > 0 else None
+    whole = timed(run, rounds)
+    first, later = map(statistics.median, zip(*stages[1:], strict=True))
+    step = later / (steps - 1) if steps > 1 else None
     encoder = flops = None
     if config.has_encoder:
         encoder = timed(partial(_encode, replicas[0], sources[: case.batch_size]), rounds).median
@@ -61,13 +71,13 @@ def decoding(runtime: Runtime, case: Case, rounds: int) -> Outcome:
     measurement = Measurement(
         case=case,
         tokens_per_second=len(sources) * steps / whole.median,
-        first_token_seconds=first.median,
+        first_token_seconds=first,
         encoder_seconds=encoder,
         step_seconds=step,
         compile_seconds=whole.compiling,
     )
     read = _step_bytes(replicas[0], case.batch_size, case.length, beams * steps / 2)
-    return Outcome(measurement, partial(run, steps), step and read / step, flops)
+    return Outcome(measurement, run, step and read / step, flops)
 
 
 def one_pass(runtime: Runtime, case: Case, rounds: int) -> Outcome:

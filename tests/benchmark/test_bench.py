@@ -1,18 +1,18 @@
 import gzip
 import json
+from functools import partial
 
 import pytest
-import typer
 from flax import nnx
-from typer.testing import CliRunner
 
 import jaxbart
 from jaxbart import JaxbartError
-from jaxbart.benchmark import device, workloads
+from jaxbart.benchmark import device
 from jaxbart.benchmark.run import bench
 from jaxbart.benchmark.subjects import random_runtime
-from jaxbart.cli import bench as command
-from tests.support import TINY
+from jaxbart.engine import programs
+from jaxbart.tasks import passes
+from tests.support import TINY, same_params
 
 SMALL = jaxbart.Config.preset(
     "bert-base", vocab_size=50, d_model=24, encoder_layers=1, encoder_ffn_dim=8
@@ -31,21 +31,35 @@ def small_limits(monkeypatch):
 
 @pytest.fixture
 def clock(monkeypatch):
-    """Work takes 3 s and then 1 s more for each token generated; compiling takes 10."""
+    """Time passes only in the model's programs: 1.5 s for each row, and 2 s for each pass."""
+    elapsed = []
 
-    def timed(run, rounds):
+    def charge(module, name, seconds):
+        program = getattr(module, name)
+
+        def charged(*arguments, **settings):
+            found, spent = seconds(partial(program, *arguments, **settings), *arguments)
+            elapsed.append(spent)
+            return found
+
+        monkeypatch.setattr(module, name, charged)
+
+    def decode(run, params, backend, state, *_):
+        before = int(state.search.length[0])
         found = run()
-        seconds = 3.0 + (found if isinstance(found, int) else 0)
-        return device.Timing(seconds + 10, seconds, seconds)
+        return found, 2 * (int(found[0].search.length[0]) - before)
 
-    monkeypatch.setattr(workloads, "timed", timed)
+    charge(programs, "advance", decode)
+    charge(programs, "encode_sources", lambda run, params, backend, ids: (run(), 1.5 * len(ids)))
+    charge(passes, "_read", lambda run, params, backend, batch: (run(), 1.5 * len(batch.labels)))
+    monkeypatch.setattr(device, "now", lambda: sum(elapsed))
     monkeypatch.setattr(device, "bytes_per_second", lambda: 1e6)
     monkeypatch.setattr(device, "flops_per_second", lambda *_: 1e6)
 
 
 def test_decoding_figures_follow_from_the_times_and_the_tokens_really_generated(tiny, clock):
     [found] = bench(tiny, batch_size=2, num_beams=3, length=10, output_length=6).measurements
-    assert (found.tokens_per_second, found.compile_seconds) == (12 / 15, 10)
+    assert found.tokens_per_second == 12 / 15
     assert (found.first_token_seconds, found.step_seconds, found.encoder_seconds) == (5, 2, 3)
     weights = 3 * (6 * 32 * 32 + 2 * 32 * 32) + 300 * 32
     cached = 2 * (10 + 3 * 3) * 3 * 2 * 32
@@ -68,21 +82,21 @@ def test_a_module_is_timed_with_its_replaced_layer(clock):
     assert (found.tokens_per_second, calls) == (128 / 3, [(2, 64, 24)])
 
 
-def test_training_leaves_the_weights_as_they_were(clock):
+def test_training_leaves_the_weights_as_they_were():
     model = small_model()
     before = model.params["embedding"]["weight"].tolist()
     [found] = bench(model, train=True, batch_size=2, length=9).measurements
-    assert (found.tokens_per_second, found.step_seconds) == (6, 3)
+    assert found.tokens_per_second * found.step_seconds == pytest.approx(18)
     assert model.params["embedding"]["weight"].tolist() == before
 
 
-def test_the_command_gives_a_table_json_a_plot_and_a_trace(tmp_path):
-    app = typer.Typer()
-    app.command()(command.bench)
+def test_random_weights_are_the_same_each_time():
+    assert same_params(small_model().params, small_model().params)
 
+
+def test_the_command_gives_a_table_json_a_plot_and_a_trace(invoke, tmp_path):
     def run(*flags):
-        flags = [TINY, "--batch-size=2", "--num-beams=3", "--rounds=1", *flags]
-        return CliRunner().invoke(app, list(map(str, flags)), catch_exceptions=False).stdout
+        return invoke("bench", TINY, "--batch-size=2", "--num-beams=3", "--rounds=1", *flags)
 
     table = run("--length=8,10", "--output-length=6", "--plot", tmp_path / "speed.png")
     assert table.splitlines()[-1].startswith("float32 batch 2 beams 3 length 10+6 ")
