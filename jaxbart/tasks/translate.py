@@ -12,7 +12,7 @@ from jaxbart.engine.buckets import power_of_two_bucket
 from jaxbart.engine.requests import Request
 from jaxbart.errors import JaxbartError, blamed_on
 from jaxbart.tasks.direction import choose_direction
-from jaxbart.tasks.generation import Generation
+from jaxbart.tasks.generation import Generation, Streaming
 from jaxbart.tasks.results import Result, join_results
 from jaxbart.tasks.rounds import Round, run_rounds, with_limit
 from jaxbart.tasks.runtime import Runtime
@@ -46,6 +46,8 @@ class Translator:
             maximum follows from its own length.
     """
 
+    _decoder: type[Generation] = Generation
+
     def __init__(
         self,
         runtime: Runtime,
@@ -67,7 +69,7 @@ class Translator:
             runtime, source_language, target_language, settings
         )
         self._is_length_asked = any(settings.get(x) for x in ("max_length", "max_new_tokens"))
-        self.generation = Generation(runtime, **settings)
+        self.generation = self._decoder(runtime, **settings)
         self._runtime, self._numbers = runtime, itertools.count(first_number)
         self._dotted_ordinals = (source or "").partition("_")[0] in _DOTTED_ORDINALS.split()
         prefix = runtime.tokenizer.encode(runtime.source_prefix(settings.get("task")))
@@ -141,12 +143,7 @@ class Translator:
 class TranslationStream(Translator):
     """Gives a translation line by line, as `Streaming` gives other text."""
 
-    def __init__(self, runtime: Runtime, **settings: Any) -> None:
-        for name in ("num_beams", "num_return_sequences"):
-            if settings.get(name) not in (None, 1):
-                raise JaxbartError(f"Streaming follows one sequence; leave out {name}.")
-            settings[name] = 1
-        super().__init__(runtime, **settings)
+    _decoder = Streaming
 
     def run(self, items: Iterable[Document]) -> Iterator[Any]:
         return map(self.stream, items)
