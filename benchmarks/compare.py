@@ -60,10 +60,13 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def first_token(engine: Engine, texts: list[str], beams: int, batch_size: int) -> Reply:
-    """The encoder and one step."""
+    """The encoder and one step, the second time. It counts the first time's compiling too."""
     # Ending at the forced first token keeps the shapes, and so the programs, of a full run.
     stop = {"eos_token_id": 0} if engine.name == "jaxbart" else {"max_length": 2}
-    return engine.summarize(texts, batch_size, num_beams=beams, min_length=0, **stop)
+    cold, warm = (
+        engine.summarize(texts, batch_size, num_beams=beams, min_length=0, **stop) for _ in range(2)
+    )
+    return cold._replace(seconds=warm.warm_seconds + cold.compile_seconds)
 
 
 def figures(opening: Reply, rounds: list[Reply]) -> dict[str, Any]:
