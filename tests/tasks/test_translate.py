@@ -92,9 +92,9 @@ def test_a_sentence_that_was_cut_is_reported(t5):
 
 
 @pytest.mark.parametrize(
-    ("name", "source", "target"), [("m2m100", "fr", "de"), ("nllb", "fra_Latn", "deu_Latn")]
+    ("name", "source", "target"), [("m2m100", "de", "fr"), ("nllb", "deu_Latn", "eng_Latn")]
 )
-def test_language_tokens_are_those_of_transformers(name, source, target):
+def test_language_tokens_are_those_of_transformers(name, source, target, tmp_path):
     from transformers import AutoTokenizer
 
     peer = AutoTokenizer.from_pretrained(FAMILIES / name, src_lang=source, tgt_lang=target)
@@ -104,8 +104,9 @@ def test_language_tokens_are_those_of_transformers(name, source, target):
     assert request.options.forced_bos_token_id == peer(text_target="a").input_ids[0]
     with pytest.raises(JaxbartError, match=f"no language 'xx'.*{target}"):
         Translator(family(name)._runtime, source_language=source, target_language="xx")
+    no_target = jaxbart.load(changed(name, tmp_path, "tokenizer_config.json", tgt_lang=None))
     with pytest.raises(JaxbartError, match=f"--to.*{target}"):
-        Translator(family(name)._runtime, source_language=source)
+        no_target.translate("The mill.", source_language=source)
 
 
 def test_marian_takes_only_its_own_pair(tmp_path):
