@@ -1,8 +1,11 @@
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+import jaxbart
 from jaxbart import JaxbartError
 from jaxbart import functional as F
 from jaxbart.backends import cpu
@@ -52,3 +55,23 @@ def test_xla_keeps_only_the_large_products_it_has_instructions_for(native, monke
     monkeypatch.setattr(cpu, "cpu_features", lambda: {"avx512_bf16", "avx512_vnni"})
     for precision in ("float32", "bfloat16", "int8"):
         assert cpu_backend(precision).only_few_rows == (precision == "bfloat16")
+
+
+def test_an_int8_model_wide_enough_for_bytes_is_close_and_ignores_its_batch(native, tiny, tmp_path):
+    """The fixtures are narrower than a block of the rotation, so XLA multiplies theirs."""
+    sizes = {"d_model": 64, "encoder_ffn_dim": 128, "decoder_ffn_dim": 128, "init_std": 0.1}
+    counts = (
+        "encoder_layers",
+        "decoder_layers",
+        "encoder_attention_heads",
+        "decoder_attention_heads",
+    )
+    exact = jaxbart.from_config(replace(tiny.config, **sizes, **dict.fromkeys(counts, 1)))
+    exact.save(tmp_path / "model")
+    model = jaxbart.load(tmp_path / "model", precision="int8")
+    sources = [list(range(start, start + length)) for start, length in ((5, 30), (40, 9), (90, 17))]
+    options = {"decoder_start_token_id": 2, "max_new_tokens": 4, "batch_size": 3}
+    together, expected = (x.generate(sources, **options) for x in (model, exact))
+    assert_allclose([x.log_probs for x in together], [x.log_probs for x in expected], atol=0.1)
+    reordered = model.generate(sources[::-1][:2], **options)
+    assert [x.log_probs for x in reordered] == [x.log_probs for x in together[::-1][:2]]

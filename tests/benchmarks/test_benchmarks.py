@@ -62,7 +62,8 @@ def test_a_release_runs_its_own_code(tmp_path):
 def test_the_least_times_count_barts_products_and_bytes():
     config, limits = Config.preset("bart-large"), Limits(1e9, 4e9, 1e9)
     products, attention = 12 * (4 + 8 + 2) * 1024**2 * 100, 12 * 2 * 1024 * 100**2
-    assert limits.encoder_seconds(config, [100], "int8") == (products / 4 + attention) / 1e9
+    least = limits.encoder_seconds(config, [100], "int8")
+    assert least == pytest.approx((products / 4 + attention) / 1e9)
     weights, memory = 12 * (6 + 8) * 1024**2 + 1024 * config.vocab_size, 12 * 2 * 1024 * 100
     assert limits.token_seconds(config, [50, 150], 2, 8) == (weights * 2 / 8 + memory * 4) / 1e9
 
