@@ -1,5 +1,6 @@
 """The model that a run starts from: a checkpoint given the task's head, a preset, or a module."""
 
+import warnings
 from collections.abc import Iterable
 from dataclasses import asdict, replace
 from typing import Any
@@ -47,11 +48,23 @@ def starting_model(
         model = surgery.with_tokens(model, recipe.add_tokens)
     tokenizer, options = require_tokenizer(model.tokenizer), model.settings.options
     if tokenizer.languages or recipe.source_language or recipe.target_language:
-        tokenizer = tokenizer.for_languages(recipe.source_language, recipe.target_language)
-        tokenizer = tokenizer.for_options(options)
+        tokenizer = _with_languages(recipe, tokenizer, options)
         options = options | tokenizer.target_options
     settings = replace(model.settings, options=options, problem_type=labels.problem_type)
     return replace(model, settings=settings, tokenizer=tokenizer)
+
+
+def _with_languages(recipe: Recipe, tokenizer: Tokenizer, options: dict[str, Any]) -> Tokenizer:
+    tokenizer = tokenizer.for_languages(recipe.source_language, recipe.target_language)
+    tokenizer = tokenizer.for_options(options)
+    if tokenizer.target_language or not tokenizer.source_language or recipe.task != "seq2seq":
+        return tokenizer
+    warnings.warn(
+        f"The model names no target language, so targets are marked as "
+        f"{tokenizer.source_language}; name theirs with --target-language.",
+        stacklevel=2,
+    )
+    return tokenizer.for_languages(target=tokenizer.source_language)
 
 
 def _check_shape(recipe: Recipe, config: Config, name: str | None) -> None:

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import transformers
 from numpy.testing import assert_allclose
 
 import jaxbart
@@ -15,6 +16,7 @@ from jaxbart.training.history import read_metrics
 from jaxbart.training.prepared import Prepared
 from jaxbart.training.run import Run, deciding_settings
 from tests.support import FAMILIES, family, same_params, write_rows
+from tests.tasks.test_sources import mbart
 from tests.training.runs import TEXTS, metrics, recipe
 
 BART = {"model": FAMILIES / "bart", "preset": None, "architecture": {}}
@@ -80,6 +82,27 @@ def test_a_preset_gets_sentinels_for_span_corruption(tmp_path):
     start, corpus = prepared(tmp_path, **settings)
     first = start.tokenizer.sentinel_ids[0]
     assert corpus[0]["labels"][0] == first in corpus[0]["source"]
+
+
+@pytest.mark.parametrize("name", ["MBartTokenizer", "MBart50Tokenizer"])
+def test_mbarts_targets_carry_their_language_as_in_transformers(tmp_path, name):
+    folder = mbart(tmp_path, name)
+    path = write_rows(tmp_path / "a.jsonl", [{"source": "The mill.", "target": "A tide."}])
+    languages = {"source_language": "fr_XX", "target_language": "de_DE"}
+    start, corpus = prepared(
+        tmp_path, **BART | {"model": folder}, **languages, train=path, valid=()
+    )
+    theirs = transformers.AutoTokenizer.from_pretrained(folder, src_lang="fr_XX", tgt_lang="de_DE")
+    expected, example = theirs("The mill.", text_target="A tide."), corpus[0]
+    assert [example[x].tolist() for x in ("source", "labels")] == [
+        expected.input_ids,
+        expected.labels,
+    ]
+    german = theirs.convert_tokens_to_ids("de_DE")
+    assert german in example["target"][:2]
+    assert german in map(
+        start.settings.options.get, ("decoder_start_token_id", "forced_bos_token_id")
+    )
 
 
 def stored_run(folder, losses, **settings):

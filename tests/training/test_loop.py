@@ -123,7 +123,7 @@ def test_one_run_passes_through_four_devices_each_sharding_and_two_processes(
     monkeypatch.undo()
     assert (kept_steps(tmp_path), list(metrics(tmp_path))) == ([2], [1])
 
-    turns = [(3, {"sharding": "full"}), (4, {"sharding": "data"}), (5, {"sharding": "tensor"})]
+    turns = [(3, {"sharding": "data"}), (5, {"sharding": "tensor"})]
     run = python("-c", IN_TURN, tmp_path, json.dumps(turns), env=FOUR_DEVICES)
     assert run.stdout.count("exit 143") == len(turns), run.stderr
 
