@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, get_origin
 
 import typer
 
-from jaxbart.allocator import reuse_freed_memory
+from jaxbart.allocator import computes_on_cpu, reuse_freed_memory
 from jaxbart.cli.compare import print_comparison
 from jaxbart.cli.display import one_line, progress_bar
 from jaxbart.cli.flags import panel, with_flags
@@ -68,7 +68,13 @@ def train(
 
     from jaxbart.training import loop
 
-    keep_compiled_programs()
+    if recipes[0].processes > 1 and computes_on_cpu():
+        import jax
+
+        # CPU processes have hung in a program that communicates, when it came from the cache.
+        jax.config.update("jax_enable_compilation_cache", False)
+    else:
+        keep_compiled_programs()
     _mute_abandoned_writes()
     for number, recipe in enumerate(recipes, 1):
         if len(recipes) > 1:

@@ -2,7 +2,6 @@
 
 import signal
 import threading
-from collections.abc import Callable
 from types import FrameType
 from typing import Any, Self
 
@@ -17,10 +16,9 @@ class Interruption:
     Python gives signals to the main thread alone, so in another this does nothing.
     """
 
-    def __init__(self, highest_of_processes: Callable[[int], jax.Array]) -> None:
-        self._highest_of_processes = highest_of_processes
-        self._signal = 0
-        self._vote: jax.Array | int = 0
+    def __init__(self) -> None:
+        self.signal = 0
+        self._heard = 0
         self._earlier_handlers: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -34,22 +32,22 @@ class Interruption:
     def __exit__(self, error_type: object, *_: object) -> None:
         for number, handler in self._earlier_handlers.items():
             signal.signal(number, handler)
-        if self._signal and error_type is None:
-            if callable(handler := self._earlier_handlers.get(self._signal)):
-                handler(self._signal, None)  # For Ctrl-C, Python's own raises KeyboardInterrupt.
-            raise SystemExit(128 + self._signal)
+        if self.signal and error_type is None:
+            if callable(handler := self._earlier_handlers.get(self.signal)):
+                handler(self.signal, None)  # For Ctrl-C, Python's own raises KeyboardInterrupt.
+            raise SystemExit(128 + self.signal)
 
+    @property
     def is_agreed(self) -> bool:
-        """Whether any process has had a signal. All get the same answer at the same call."""
-        if jax.process_count() == 1:
-            return bool(self._signal)
-        # Reading the last call's vote, and not this one's, spares a wait for the step under way.
-        agreed = int(self._vote)
-        self._signal = self._signal or agreed
-        self._vote = self._highest_of_processes(self._signal)
-        return bool(agreed)
+        """Whether to stop. Several processes must all stop after the same step."""
+        return bool(self._heard if jax.process_count() > 1 else self.signal)
+
+    def hear(self, highest: int) -> None:
+        """Learn the highest `signal` that any process had when a step began."""
+        self._heard = self._heard or highest
+        self.signal = self.signal or highest
 
     def _note(self, number: int, _: FrameType | None) -> None:
-        if self._signal == number == signal.SIGINT:
+        if self.signal == number == signal.SIGINT:
             raise KeyboardInterrupt  # Whoever presses Ctrl-C twice does not want to wait.
-        self._signal = number
+        self.signal = number

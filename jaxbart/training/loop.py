@@ -67,14 +67,14 @@ def _train_to_the_end(
 ) -> None:
     with ExitStack() as stack:
         trainer = stack.enter_context(closing(Trainer(recipe, run, module)))
-        interruption = stack.enter_context(Interruption(trainer.placement.highest_of_processes))
+        interruption = stack.enter_context(Interruption())
         checkpoints = stack.enter_context(Checkpoints(run.checkpoints))
         if checkpoints.steps:
             trainer.restore(checkpoints, checkpoints.steps[-1])
-        loop = _Loop(recipe, run, trainer, checkpoints, began)
+        loop = _Loop(recipe, run, trainer, checkpoints, interruption, began)
         if jax.process_index() == 0:
             loop.logs, loop.on_step = stack.enter_context(Logs(run.folder, trainer.done)), on_step
-        loop.run(interruption)
+        loop.run()
 
 
 class _Loop:
@@ -84,9 +84,16 @@ class _Loop:
     on_step: Callable[[Metrics], None] | None = None
 
     def __init__(
-        self, recipe: Recipe, run: Run, trainer: Trainer, checkpoints: Checkpoints, began: float
+        self,
+        recipe: Recipe,
+        run: Run,
+        trainer: Trainer,
+        checkpoints: Checkpoints,
+        interruption: Interruption,
+        began: float,
     ) -> None:
         self._recipe, self._trainer, self._checkpoints = recipe, trainer, checkpoints
+        self._interruption = interruption
         self._extended_at = run.described().get("extended_at", 0)
         self._validations: list[Metrics] = []
         self._last: Metrics = {"step": 0, "seconds": 0.0}
@@ -97,8 +104,8 @@ class _Loop:
         self._began = began - self._last["seconds"]
         self._awaited: int | None = None  # The checkpoint that older ones are kept for.
 
-    def run(self, interruption: Interruption) -> None:
-        trainer = self._trainer
+    def run(self) -> None:
+        trainer, interruption = self._trainer, self._interruption
         self._checkpoints.keep_only(self._checkpoints.steps)
         # A run that was killed while it validated has a checkpoint, but not that step's line.
         if self._last["step"] < trainer.done and (
@@ -107,8 +114,8 @@ class _Loop:
             self._finish_checkpoint(metrics)
 
         under_way: Metrics | None = None
-        while not (self._is_finished() or interruption.is_agreed()):
-            previous, under_way = under_way, trainer.step()
+        while not (self._is_finished() or interruption.is_agreed):
+            previous, under_way = under_way, trainer.step(interruption.signal)
             if previous:  # Read only now, so that the devices have work meanwhile.
                 self._record(self._awaited_metrics(previous))
             if self._is_due():
@@ -138,6 +145,7 @@ class _Loop:
 
     def _awaited_metrics(self, step: Metrics) -> Metrics:
         metrics = {name: x if name == "step" else float(x) for name, x in step.items()}
+        self._interruption.hear(int(metrics.pop("signal", 0)))
         self._require_finite(metrics)
         return metrics
 

@@ -4,7 +4,6 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.experimental import multihost_utils
@@ -51,7 +50,6 @@ class Placement:
         self.of_state = layout.shardings
         self.row_shares = self._mesh.shape[DATA]
         self.state_shares = 1 if strategy == "data" else self._mesh.size
-        self._highest = jax.jit(jnp.max, out_shardings=self.replicated)
 
     def new_state(
         self, params: Any, optimizer: optax.GradientTransformation, seed: int
@@ -81,10 +79,10 @@ class Placement:
 
         return jax.tree.map(put, own)
 
-    def highest_of_processes(self, value: int) -> jax.Array:
-        """Every process must call this, each with a value of its own."""
-        by_device = NamedSharding(self._mesh, PartitionSpec(self._mesh.axis_names))
-        return self._highest(_put(np.full(self._mesh.size, value, np.int32), by_device))
+    def by_device(self, value: int) -> jax.Array:
+        """An entry for each device, which holds the `value` of that device's process."""
+        sharding = NamedSharding(self._mesh, PartitionSpec(self._mesh.axis_names))
+        return _put(np.full(self._mesh.size, value, np.int32), sharding)
 
 
 def gathered[Tree](tree: Tree) -> Tree:

@@ -24,7 +24,7 @@ from jaxbart.training.prepared import Prepared
 from jaxbart.training.recipe import Recipe
 from jaxbart.training.run import Run
 from jaxbart.training.sharding import Placement, gathered, on_host
-from jaxbart.training.steps import eval_step, predict_step, train_step
+from jaxbart.training.steps import TrainState, eval_step, predict_step, train_step
 from jaxbart.training.trainable import merged, split_weights
 
 _BATCHES_AHEAD = 2
@@ -37,7 +37,7 @@ class Trainer:
         self._recipe, prepared = recipe, Prepared(run.prepared)
         start = prepared.start(recipe, module)
         config, tokenizer = start.settings.config, require_tokenizer(start.tokenizer)
-        self.placement = placement = Placement(config, recipe.sharding)
+        self._placement = placement = Placement(config, recipe.sharding)
         self._objective = objective_for(recipe)(recipe, start.settings, tokenizer)
         with on_host():
             trained, frozen = split_weights(recipe, start.params)
@@ -58,8 +58,14 @@ class Trainer:
         self._is_regression = shared["regression"] = start.settings.problem_type == REGRESSION
         self._eval_step = jax.jit(partial(eval_step, **shared), out_shardings=placement.replicated)
         own = {name: getattr(recipe, name) for name in ("label_smoothing", "accumulate", "remat")}
+
+        def update(state: TrainState, signals: jax.Array | None, *inputs: Any) -> Any:
+            state, found = train_step(state, *inputs, optimizer=optimizer, **shared, **own)
+            # In the step's own program, processes learn of a signal without a further wait.
+            return state, found if signals is None else found | {"signal": signals.max()}
+
         self._train_step = jax.jit(
-            partial(train_step, optimizer=optimizer, **shared, **own),
+            update,
             out_shardings=(placement.of_state(self._state), placement.replicated),
             donate_argnums=0,
         )
@@ -75,10 +81,16 @@ class Trainer:
         self.done, self._state = step, checkpoints.restore(step, self._state)
         self._batches.set_state(checkpoints.progress(step)["data"])
 
-    def step(self) -> Metrics:
-        """Begin the next update. Its metrics are arrays that may not be ready yet."""
+    def step(self, signal: int) -> Metrics:
+        """Begin the next update. Its metrics are arrays that may not be ready yet.
+
+        With several processes, they include the highest `signal` that any of them gave.
+        """
+        signals = self._placement.by_device(signal) if jax.process_count() > 1 else None
         batch, rate = next(self._batches), self._schedule(self.done)
-        self._state, found = self._train_step(self._state, batch, self._frozen, self._teacher)
+        self._state, found = self._train_step(
+            self._state, signals, batch, self._frozen, self._teacher
+        )
         self.done += 1
         return {"step": self.done, "loss": found["loss"], **found, "learning_rate": rate}
 
@@ -111,7 +123,7 @@ class Trainer:
 
     def _open_data(self, corpora: list[Corpus]) -> int:
         """Returns how many tokens one device takes in one pass."""
-        recipe, placement, objective = self._recipe, self.placement, self._objective
+        recipe, placement, objective = self._recipe, self._placement, self._objective
         shape = pipeline.batch_shape(corpora, recipe.batch_tokens)
         rows_each = math.ceil(shape.rows / (placement.row_shares * recipe.accumulate))
         one_pass = replace(shape, rows=rows_each * placement.row_shares)
@@ -135,7 +147,7 @@ class Trainer:
     def _check_memory(self, trained: Any, config: Config, tokens: int) -> None:
         """A floor: weights, gradients and two moments, and the input of each layer."""
         floats = 4 * sum(leaf.size for leaf in jax.tree.leaves(trained))
-        floats //= self.placement.state_shares
+        floats //= self._placement.state_shares
         floats += tokens * config.d_model * min(config.stack(side).layers for side in config.sides)
         remedy = "lower batch_tokens, raise accumulate, or use lora_rank or sharding=full"
         require_memory(4 * floats, jax.local_devices()[0], "Each step", remedy)

@@ -28,8 +28,8 @@ SETTINGS = {
 def signalling_at(step, take_step=Trainer.step):
     """A `Trainer.step` that gets SIGTERM while that step is under way."""
 
-    def take_and_signal(trainer):
-        found = take_step(trainer)
+    def take_and_signal(trainer, pending):
+        found = take_step(trainer, pending)
         if trainer.done == step:
             signal.raise_signal(signal.SIGTERM)
         return found

@@ -136,7 +136,7 @@ def test_one_run_passes_through_four_devices_each_sharding_and_two_processes(
             [sys.executable, "-c", IN_TURN, tmp_path, json.dumps(turns)],
             cwd=ROOT,
             stdout=subprocess.PIPE,
-            env=os.environ | {"JAX_PLATFORMS": "cpu"},
+            env=os.environ | {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "false"},
         )
 
     for process in [start(0), start(1)]:
