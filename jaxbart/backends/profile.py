@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from jaxbart.host import cpu_features
+
 
 @dataclass(frozen=True, kw_only=True)
 class Profile:
@@ -30,6 +32,8 @@ class Profile:
     free_rows: Mapping[str, int] = field(default_factory=dict)
 
 
+_FREE_16_BIT_ROWS = 8 if "avx512f" in cpu_features() else 6
+
 CPU = Profile(
     batch_size=8,
     group_sizes=(1,),
@@ -37,7 +41,12 @@ CPU = Profile(
     most_passes=16,
     branches_are_cheap=True,
     keeps_idle_batch=True,  # glibc seldom reuses freed caches, so new ones would pile up.
-    free_rows={"float32": 8, "float16": 6, "bfloat16": 6, "int8": 4},
+    free_rows={
+        "float32": 8,
+        "float16": _FREE_16_BIT_ROWS,
+        "bfloat16": _FREE_16_BIT_ROWS,
+        "int8": 4,
+    },
 )
 ACCELERATOR = Profile(
     batch_size=64,
