@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -117,9 +118,10 @@ class NativeBackend(XlaCpuBackend):
         dropout_key: Array | None = None,
     ) -> Array:
         if dropout_key is not None or not self._attends(query, key, value):
+            stored: Any = (key, value)
             return super().attention(
                 query,
-                *super().readable(KeyValues(key, value)),
+                *super().readable(KeyValues(*stored)),
                 mask,
                 bias=bias,
                 dropout_rate=dropout_rate,

@@ -62,11 +62,11 @@ def build_params(
     arrays: list[Any] = []
     for stored, dtype, size in zip(leaves, dtypes, sizes, strict=True):
         piece, memory = np.split(memory[-memory.ctypes.data % _ALIGNMENT :], [size])
-        values = piece.view(dtype).reshape(stored.shape)
-        is_int8 = dtype == np.int8
-        arrays.append(
-            RotatedMatrix(values, np.empty((len(values), 1), np.float32)) if is_int8 else values
-        )
+        values: Any = piece.view(dtype).reshape(stored.shape)
+        if dtype == np.int8:
+            scale: Any = np.empty((len(values), 1), np.float32)
+            values = RotatedMatrix(values, scale)
+        arrays.append(values)
 
     narrower = Narrower()
     # The largest first, while the allocation is still untouched and so takes no memory.

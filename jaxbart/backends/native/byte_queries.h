@@ -4,8 +4,8 @@
 // Queries and keys are rotated and rounded as a product's rows are, and each value is rounded on a
 // scale of its own. Keys are taken a block at a time. A block's weights are rounded relative to its
 // own best key, so that a key which takes most of the attention costs the others no precision, and
-// its sums are then merged into the running ones. Blocks begin at fixed keys
-// and a hidden key weighs exactly 0, so padding and other queries change no bits.
+// its sums are then merged into the running ones. Blocks begin at fixed keys and a hidden key
+// weighs exactly 0, so padding and other queries change no bits.
 #pragma once
 
 #include "key_blocks.h"

@@ -3,9 +3,8 @@
 // Each lane is a query, so that no sum and no maximum runs across lanes. A tile has up to three
 // vectors of queries, transposed on the way in and on the way out:
 //
-//   queries [width][vector]  x  a key's features, each copied to all lanes    ->  scores
-//   [key][vector] e^scores [key][vector]   x  a value's features, each copied to all lanes  ->
-//   mixed [width][vector]
+//   scores[key]    += queries[feature] * key[feature]      on the right, each key's or value's
+//   mixed[feature] += e^scores[key]    * value[feature]    feature is copied to all lanes
 #pragma once
 
 #include "heads.h"
