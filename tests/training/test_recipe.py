@@ -65,7 +65,7 @@ def test_a_bad_file_is_refused(tmp_path, text, message):
 @pytest.mark.parametrize("path", sorted(ROOT.glob("experiments/*.toml")), ids=lambda x: x.name)
 def test_the_experiments_recipes_are_valid(path):
     recipes = read_recipes(str(path), {"train": "a", "valid": "b", "out": "c"})
-    assert all(recipe.sets("batch_tokens") or recipe.sets("steps") for recipe in recipes)
+    assert all(x.sets("steps") or x.sets("checkpoint_every") for x in recipes)
 
 
 def test_listed_values_make_a_run_of_each_combination(tmp_path):
