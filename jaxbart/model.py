@@ -17,6 +17,7 @@ from jaxbart.decoding import Options
 from jaxbart.engine.weights import Sharding, precision_of
 from jaxbart.errors import JaxbartError, require, require_choice, require_integer
 from jaxbart.functional import init
+from jaxbart.functional.int8 import without_rotation
 from jaxbart.functional.params import Params
 from jaxbart.hub.checkpoint import Checkpoint
 from jaxbart.hub.modules import restore_module, save_model
@@ -129,8 +130,10 @@ class Model:
         """The weights, for the pure functions of `jaxbart.functional` and `jaxbart.training`.
 
         A dictionary cannot hold replaced layers, so with those it is a copy of the module.
+        In int8, the weights are `Int8Matrix`es; `module` has them rotated, and more exact.
         """
-        return self._runtime.params
+        weights = self._runtime.params
+        return without_rotation(weights) if isinstance(weights, dict) else weights
 
     @property
     def module(self) -> "Transformer":

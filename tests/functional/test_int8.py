@@ -4,9 +4,10 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import linalg
 
+import jaxbart
 from jaxbart import functional as F
 from jaxbart.functional.int8 import dequantize, quantize_rotated, rotate
-from tests.support import normal
+from tests.support import TINY, normal
 
 
 @pytest.mark.parametrize(("width", "block"), [(128, 64), (96, 32), (20, 4), (7, 1)])
@@ -32,3 +33,11 @@ def test_a_rotated_table_embeds_its_own_rows():
     assert_allclose(jax.jit(dequantize)(stored), table, atol=0.04)
     expected = np.stack([table[3], table[23], np.full(256, np.nan)])
     assert_allclose(jax.jit(F.embed)(stored, ids)[0], expected, atol=0.04)
+
+
+def test_an_int8_models_weights_read_as_values_times_scale(tiny):
+    model, exact = jaxbart.load(TINY, precision="int8"), tiny.params["embedding"]["weight"]
+    plain, rotated = (x["embedding"]["weight"] for x in (model.params, model.module.params))
+    assert (type(plain), plain.values.dtype) == (F.Int8Matrix, np.int8)
+    for weight in (plain, rotated):
+        assert abs(weight.values * weight.scale - exact).max() < 0.02 * abs(exact).max()
