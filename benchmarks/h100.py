@@ -8,7 +8,9 @@ up to the length that it is given, and to need no memory of its own.
 """
 
 import argparse
+import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -25,9 +27,9 @@ from jaxbart.backends.profile import ACCELERATOR
 from jaxbart.config import Config
 from jaxbart.decoding import Options
 
-INPUTS, BEAMS, GROUP, TILE = 64, 4, 16, 128
+LAYERS, INPUTS, BEAMS, GROUP, TILE = 2, 64, 4, 16, 128
 STAYS_IN_L2 = 2**24  # An intermediate up to a third of the L2 cache need not reach memory.
-TRAINING_ROWS, SOURCE_TO_TARGET = 16, 8
+SOURCE_TO_TARGET = 8
 # A batch in mid-flight: sources of mixed lengths, each at another step of a 70-token summary.
 SOURCE_LENGTHS = np.linspace(128, 1024, INPUTS).round()
 CACHED_SLOTS = BEAMS * np.linspace(1, 70, INPUTS).round()
@@ -43,6 +45,7 @@ SUMMARIES = Options(
     length_penalty=2.0,
     early_stopping=True,
 )
+LEAST, ALL, PAST_L2 = "least to move, GB", "all reads and writes, GB", "those past L2, GB"
 _CALL_NAME = "jax._src.cudnn.fused_attention_stablehlo.get_custom_call_name"
 _ATTENTION = "opaque_attention"
 
@@ -73,67 +76,84 @@ def least_bytes(name: str, config: Config) -> float | None:
 
 
 def figures(name: str, traced: Traced, config: Config) -> dict[str, Any]:
+    print(f"Compiling {name}", file=sys.stderr, flush=True)
     compiled = traced.lower().compile({"xla_gpu_mock_custom_calls": True})
     memory: Any = compiled.memory_analysis()
-    program = Program(compiled.as_text() or "")
-    kernels, passes = list(program.kernels()), ACCELERATOR.most_passes if name == "decode" else 1
+    program, decodes = Program(compiled.as_text() or ""), name == "decode"
+    kernels, passes = list(program.kernels()), ACCELERATOR.most_passes if decodes else 1
     moved, past_cache = (
-        sum(moved_by(program, kernel, name == "decode", cached) for kernel in kernels) / passes
+        sum(moved_by(program, kernel, decodes, cached) for kernel in kernels) / passes
         for cached in (0, STAYS_IN_L2)
     )
     least = least_bytes(name, config)
     return {
         "arguments, GB": memory.argument_size_in_bytes / 1e9,
         "temporaries, GB": memory.temp_size_in_bytes / 1e9,
-        "the least a pass must move, GB": least and least / 1e9,
-        "its kernels read and write, GB": moved / 1e9,
-        "  over the least": least and moved / least,
-        "without small intermediates, GB": past_cache / 1e9,
-        "  over the least, too": least and past_cache / least,
-        "kernels in a pass": len(kernels) // passes,
         "float32 products": program.float32_products(),
+        LEAST: least and least / 1e9,
+        ALL: moved / 1e9,
+        PAST_L2: past_cache / 1e9,
     }
 
 
-def trace_all(config: Config, place: Any) -> dict[str, Traced]:
+def inference(name: str, layers: int, place: Any) -> dict[str, Any]:
+    config = Config(encoder_layers=layers, decoder_layers=layers)
     programs = deviceless.inference_programs(config, "bfloat16", SUMMARIES, INPUTS, GROUP, place)
-    small = replace(config, encoder_layers=2, decoder_layers=2, max_position_embeddings=4096)
-    for suffix, rate in (("", 0.0), (" with attention dropout", 0.1)):
-        for length in (1024, 2048):
-            sizes = (TRAINING_ROWS, length, length // SOURCE_TO_TARGET)
-            programs[f"train {length}{suffix}"] = deviceless.training_program(
-                replace(small, attention_dropout=rate), "bfloat16", *sizes, place
-            )
-    return programs
+    return figures(name, programs[name], config)
+
+
+def training(length: int, attention_dropout: float, place: Any) -> dict[str, Any]:
+    config = Config(encoder_layers=LAYERS, decoder_layers=LAYERS, max_position_embeddings=length)
+    config = replace(config, attention_dropout=attention_dropout)
+    sizes = (GROUP, length, length // SOURCE_TO_TARGET)
+    return figures("train", deviceless.training_program(config, "bfloat16", *sizes, place), config)
+
+
+def at_full_depth(one: dict[str, Any], two: dict[str, Any]) -> dict[str, Any]:
+    """Each further layer moves what the second did."""
+    further = Config().decoder_layers - 1
+    return {x: one[x] + further * (two[x] - one[x]) for x in (LEAST, ALL, PAST_L2)}
 
 
 def _size(weights: Any) -> int:
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(weights))
 
 
+PROGRAMS = {
+    **{x: partial(inference, x, LAYERS) for x in ("encode", "store memory", "start", "decode")},
+    "train": partial(training, 1024, 0.0),
+    "train twice as long": partial(training, 2048, 0.0),
+    "train with attention dropout": partial(training, 1024, 0.1),
+}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("description", type=Path, help="XLA's GpuTargetConfigProto, as text.")
-    parser.add_argument("--layers", type=int, default=12, help="On each side, for inference.")
-    parser.add_argument("--only", nargs="+", help='Programs, such as decode or "train 1024".')
+    parser.add_argument("--only", nargs="+", choices=PROGRAMS, default=PROGRAMS)
     arguments = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
-    [device] = topologies.get_topology_desc(
+    topology = topologies.get_topology_desc(
         platform="cuda", target_config=arguments.description.read_text(), topology="1x1x1"
-    ).devices
-    config = Config(encoder_layers=arguments.layers, decoder_layers=arguments.layers)
+    )
+    place = jax.NamedSharding(jax.sharding.Mesh(topology.devices, ("device",)), jax.P())
     with deviceless.as_if_on("gpu"), mock.patch(_CALL_NAME, return_value=_ATTENTION):
-        programs = trace_all(
-            config, jax.NamedSharding(jax.sharding.Mesh([device], "device"), jax.P())
-        )
-        if unknown := set(arguments.only or ()) - programs.keys():
-            parser.error(f"There is no program {unknown.pop()!r}; choose from {list(programs)}.")
-        table: Table = {x: figures(x, programs[x], config) for x in arguments.only or programs}
+        table: Table = {name: PROGRAMS[name](place) for name in arguments.only}
+        if two := table.get("decode"):
+            table["decode, extended to 12 layers"] = at_full_depth(
+                inference("decode", 1, place), two
+            )
+    for column in table.values():
+        if least := column[LEAST]:
+            column |= {
+                "all / least": column[ALL] / least,
+                "past L2 / least": column[PAST_L2] / least,
+            }
     facts = {
         "figures": f"compiled by jax {jax.__version__} for {arguments.description.name}, not run",
-        "inference": f"bart-large in bfloat16 with {arguments.layers} layers on each side",
-        "decode": f"{INPUTS} inputs, {BEAMS} beams; the other programs take {GROUP} x 1,024 tokens",
-        "train": f"2 + 2 layers, {TRAINING_ROWS} rows, targets 1/{SOURCE_TO_TARGET} as long",
+        "model": f"bart-large in bfloat16, with {LAYERS} layers on each side",
+        "decode": f"one pass, for {INPUTS} inputs with {BEAMS} beams",
+        "others": f"{GROUP} x 1,024 tokens; targets are 1/{SOURCE_TO_TARGET} as long",
     }
     report("h100", facts, table)
 

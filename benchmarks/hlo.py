@@ -9,7 +9,16 @@ _ARRAY = re.compile(r"\b(pred|[a-z]+(\d+))\[([\d,]*)\]")
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?(%\S+) = (.*?) ([a-z][a-z-]*)\((.*?)\)(?:, (.*))?")
 _FREE = {"bitcast", "constant", "get-tuple-element", "parameter", "tuple"}
 _PARTIAL_READS = {"dynamic-slice", "gather", "slice"}
-_ONE_FOR_ONE = {"add", "bitcast", "convert", "multiply", "reshape", "select", "subtract"}
+_ONE_FOR_ONE = {
+    "add",
+    "bitcast",
+    "convert",
+    "multiply",
+    "reshape",
+    "select",
+    "subtract",
+    "transpose",
+}
 _UPDATE_OPERAND = {"dynamic-update-slice": 1, "scatter": 2}  # These write in place.
 
 

@@ -118,10 +118,9 @@ def explicit_axes():
         optimizer = optax.adamw(0.1)
         state = TrainState.create(params, optimizer, jax.random.key(0))
         jax.eval_shape(partial(train_step, config=CONFIG, optimizer=optimizer), state, batch)
-        vectors = jax.ShapeDtypeStruct((4, 6, 32), "float32", sharding=jax.P("data"))
-        whole = jax.device_put(PARAMS, jax.P())
-        layer = jaxbart.nn.EncoderDecoder.from_params(CONFIG, whole).encoder.layers[0]
-        assert jax.eval_shape(layer, vectors).sharding.spec[0] == "data"
+        whole = jaxbart.nn.EncoderDecoder.from_params(CONFIG, jax.device_put(PARAMS, jax.P()))
+        vectors = jax.eval_shape(lambda x: whole.encoder.layers[0](whole.embedding(x)), ids)
+        assert vectors.sharding.spec[0] == "data"
 
 
 training()

@@ -75,6 +75,12 @@ def test_the_kernel_for_packed_sequences_and_its_gradient_match_plain_jax(device
 
 
 @on_both
+def test_the_kernel_for_steps_passes_its_trial(device):
+    backend = EMULATED[device](compute_dtype="bfloat16", fuses_steps=True, pads_at_end=True)
+    assert trials.kernel_works(backend, 8)
+
+
+@on_both
 def test_a_step_reads_nothing_past_the_keys_in_use(device):
     lengths, (query, key, value) = np.array([1, 130, 300]), normal(0, 3, 3, 2, 300, 8)
     in_use = np.arange(300) < lengths[:, None]
