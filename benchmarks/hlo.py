@@ -108,7 +108,7 @@ def _shares_read(body: list[Instruction]) -> dict[Instruction, float]:
         for index, operand in enumerate(user.operands):
             share = shares[user] if user.opcode in _ONE_FOR_ONE else 1.0
             if index == 0 and user.opcode in _PARTIAL_READS:
-                share = user.bytes / operand.bytes
+                share = shares[user] * user.bytes / operand.bytes
             elif index == 0 and user.opcode in _UPDATE_OPERAND:
                 share = _written(user) / operand.bytes
             shares[operand] = min(shares[operand] + share, 1.0)

@@ -77,6 +77,7 @@ def _read(
     params: Params, backend: Backend, batch: Batch, *, config: Config, readout: Readout
 ) -> Array:
     hidden = final_states(params, config, batch.source, batch.target, backend=backend)
+    hidden = hidden.astype(np.float32)  # A sum over a text's tokens would be coarse in bfloat16.
     return readout(params, config, hidden, batch, backend.only(batch.last.present))
 
 

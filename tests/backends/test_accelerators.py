@@ -20,9 +20,11 @@ from jaxbart.backends.profile import ACCELERATOR
 from jaxbart.backends.tpu import TpuBackend
 from jaxbart.decoding.processors import _find_cutoff
 from jaxbart.engine import weights
+from jaxbart.engine.examples import pad_examples
 from jaxbart.functional.backend import PLAIN
 from jaxbart.functional.masks import Mask
 from jaxbart.functional.positions import RelativeBias
+from jaxbart.tasks import passes
 from tests.support import TINY, all_tokens, normal, reference
 
 EMULATED = {
@@ -106,6 +108,13 @@ def test_the_engine_gives_the_tokens_of_transformers_as_it_runs_on_a_gpu(monkeyp
     case = next(case for case in generation["cases"] if case["options"] == {"num_beams": 3})
     results = jaxbart.load(TINY).generate(generation["texts"], num_beams=3)
     assert [all_tokens(result) for result in results] == case["tokens"]
+
+
+def test_a_task_reads_float32_from_a_model_that_runs_in_bfloat16(tiny):
+    batch = pad_examples([{"source": [5, 6]}], 1, {"source": 2})
+    read = partial(passes._read, config=tiny.config, readout=lambda *arguments: arguments[2])
+    backend = AcceleratorBackend(compute_dtype="bfloat16")
+    assert jax.eval_shape(read, tiny.params, backend, batch).dtype == np.float32
 
 
 def test_a_kernel_that_cannot_run_is_passed_over_with_a_warning(tiny):
