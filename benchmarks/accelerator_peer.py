@@ -24,7 +24,7 @@ def median_seconds(run: Callable[[], Any]) -> float:
     return statistics.median(seconds[1:])
 
 
-def measure(config: dict[str, int], decoding: list[int], training: list[int]) -> dict[str, Any]:
+def measure(config: dict[str, Any], decoding: list[int], training: list[int]) -> dict[str, Any]:
     with torch.device(DEVICE):
         model = transformers.BartForConditionalGeneration(transformers.BartConfig(**config))
 

@@ -90,7 +90,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for start_name, start in starting_points():
             family = family_that_holds(start.settings.config, start.settings.family)
-            for head in dict.fromkeys(family.architectures.values()) or ["language"]:
+            heads: list[Head] = list(dict.fromkeys(family.architectures.values())) or ["language"]
+            for head in heads:
                 name, model = f"{start_name}, {head}", with_head(start, head)
                 if start_name == "gpt2 from scratch" and head == "classifier":
                     continue  # The preset's classifier has a hidden layer, which GPT-2's lacks.

@@ -37,7 +37,7 @@ TEXTS = [
     "summarize: " + EXAMPLE.read_text()[:900],
     "translate English to German: Naïve cafés open at 9.",
 ]
-DECODINGS = [
+DECODINGS: list[Any] = [
     {"max_new_tokens": 24},
     {"max_new_tokens": 24, "num_beams": 4, "no_repeat_ngram_size": 2},
 ]

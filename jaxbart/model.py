@@ -133,7 +133,8 @@ class Model:
         In int8, the weights are `Int8Matrix`es; `module` has them rotated, and more exact.
         """
         weights = self._runtime.params
-        return without_rotation(weights) if isinstance(weights, dict) else weights
+        is_module = not isinstance(weights, Mapping)
+        return weights if is_module else without_rotation(weights)
 
     @property
     def module(self) -> "Transformer":

@@ -11,10 +11,9 @@ import numpy as np
 
 from jaxbart.config import PRESETS, Config, Precision
 from jaxbart.engine.weights import precision_of
-from jaxbart.hub.checkpoint import Checkpoint
+from jaxbart.hub.checkpoint import Checkpoint, read_config
 from jaxbart.hub.family import NATIVE, Stored
-from jaxbart.hub.locate import locate
-from jaxbart.hub.settings import Settings, read_settings
+from jaxbart.hub.settings import Settings
 from jaxbart.hub.weights import build_params
 from jaxbart.model import Model, from_module
 from jaxbart.tasks.runtime import Runtime
@@ -32,7 +31,7 @@ def subject_of(model: Any) -> Subject:
     if isinstance(model, Config):
         return Subject(model, partial(random_runtime, model))
     if isinstance(model, str | os.PathLike):
-        config = read_settings(locate(model, None, weights=False)).config
+        config = read_config(model)
         return Subject(config, lambda precision: Runtime.load(model, precision, None))
     runtime = (model if isinstance(model, Model) else from_module(model))._runtime
     return Subject(runtime.config, lambda _: runtime, precision_of(runtime.weights.current()))

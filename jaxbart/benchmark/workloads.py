@@ -157,7 +157,9 @@ def _encode(replica: Replica, sources: list[list[int]]) -> list[jax.Array]:
     """In the groups and at the padded length that the engine uses."""
     length, window = len(sources[0]), replica.config.max_position_embeddings
     bucket = source_bucket(length, window, padding_is_cheap=replica.backend.skips_long_padding)
-    waiting = np.pad(np.int32(sources), ((0, 0), (0, bucket - length)), constant_values=-1)
+    waiting = np.pad(
+        np.array(sources, np.int32), ((0, 0), (0, bucket - length)), constant_values=-1
+    )
     encode, encoded = partial(programs.encode_sources, config=replica.config), []
     for size in replica.profile.group_sizes:
         while len(waiting) >= size:

@@ -144,6 +144,7 @@ def decoding(
     suppress_tokens: Annotated[str | None, _tokens("Banned ids, as 7,8.")] = None,
     eos_token_id: Annotated[str | None, _tokens("Ids that end the output, as 2,4.")] = None,
     decoder_start_token_id: Annotated[int | None, _tokens("The decoder's first input.")] = None,
+    renormalize_logits: Annotated[bool | None, _tokens("Normalise again after these.")] = None,
     forced_bos_token_id: Annotated[int | None, _tokens("The first generated id.")] = None,
     forced_eos_token_id: Annotated[str | None, _tokens("The id at the maximum length.")] = None,
 ) -> None: ...

@@ -98,4 +98,4 @@ def _check_array(mask: Array, rows: tuple[int, ...]) -> None:
 
 def _is_causal(mask: Array) -> bool:
     is_known = not isinstance(mask, jax.core.Tracer)
-    return is_known and bool((np.asarray(mask) == np.tri(*mask.shape[-2:], dtype=bool)).all())
+    return is_known and bool((np.asarray(mask) == np.tri(mask.shape[-2], mask.shape[-1])).all())

@@ -25,7 +25,9 @@ def on_any_mesh[**P, R](function: Callable[P, R]) -> Callable[P, R]:
             return function(*args, **kwargs)
 
         def call(arrays: dict[int, Any]) -> R:
-            args, kwargs = structure.unflatten([arrays.get(i, x) for i, x in enumerate(leaves)])
+            args, kwargs = jax.tree.unflatten(
+                structure, [arrays.get(i, x) for i, x in enumerate(leaves)]
+            )
             return function(*args, **kwargs)
 
         batch = (args[1:], {name: x for name, x in kwargs.items() if name != "params"})

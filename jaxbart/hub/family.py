@@ -96,7 +96,7 @@ class Family:
     def read_config(self, stored: Mapping[str, Any]) -> Config:
         for key, value in self.assumed.items():
             require(stored.get(key, value) == value, key, stored.get(key), repr(value))
-        head, labels = self._head(stored), ()
+        head, labels = self._head(stored), tuple[str, ...]()
         if head in ("classifier", "tokens"):
             labels = _labels(stored, self.default_labels)
         settings = {**self.traits, **self.read_settings(stored)}

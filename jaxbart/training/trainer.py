@@ -58,9 +58,10 @@ class Trainer:
         self._is_regression = shared["regression"] = start.settings.problem_type == REGRESSION
         self._eval_step = jax.jit(partial(eval_step, **shared), out_shardings=placement.replicated)
         own = {name: getattr(recipe, name) for name in ("label_smoothing", "accumulate", "remat")}
+        step = partial(train_step, optimizer=optimizer, **shared, **own)
 
         def update(state: TrainState, signals: jax.Array | None, *inputs: Any) -> Any:
-            state, found = train_step(state, *inputs, optimizer=optimizer, **shared, **own)
+            state, found = step(state, *inputs)
             # In the step's own program, processes learn of a signal without a further wait.
             return state, found if signals is None else found | {"signal": signals.max()}
 

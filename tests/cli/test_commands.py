@@ -170,7 +170,7 @@ def test_an_interrupt_or_a_closed_pipe_ends_quietly(rows, stop):
             process.send_signal(signal.SIGINT)
             process.stdout.read()
         process.stdout.close()
-        assert all(line.startswith((b"Compiling", b"Building")) for line in process.stderr)
+        assert [x for x in process.stderr if not x.startswith((b"Compiling", b"Building"))] == []
         # Python's own handler, which waits for the running program, would give 130.
         assert process.wait() == (-signal.SIGINT if stop == "interrupt" else 1)
 

@@ -41,9 +41,14 @@ def test_pairs_are_cut_as_transformers_cuts_them(tmp_path, side):
     runtime = family("bert")._runtime.with_tokenizer(read_tokenizer(folder))
     theirs = transformers.AutoTokenizer.from_pretrained(folder)
 
-    @given(st.integers(1, runtime.window // 2), st.integers(1, runtime.window // 2))
-    def check(first, second):
-        texts = "the mill , " * first, "a tide . " * second
+    # Where each text alone is over the window, versions of tokenizers differ on the odd token.
+    @given(
+        st.integers(1, runtime.window // 2),
+        st.integers(1, runtime.window // 3),
+        st.sampled_from([1, -1]),
+    )
+    def check(first, second, order):
+        texts = ("the mill , " * first, "a tide . " * second)[::order]
         expected = theirs(*texts, truncation=True, max_length=runtime.window).input_ids
         ids = [ids_of(runtime, text, "It") for text in texts]
         assert fitted(runtime, "It", "truncate", *ids).ids == expected

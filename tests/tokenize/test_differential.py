@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import transformers
 from huggingface_hub import snapshot_download
+from packaging.version import Version
 
 from jaxbart import JaxbartError
 from jaxbart.tokenize.offsets import token_offsets
@@ -39,6 +40,8 @@ MISREAD_BY_5 = {
 def saved_by_5(tmp_path_factory):
     @functools.cache
     def save(name, number):
+        if name.startswith("MBart") and Version(transformers.__version__) < Version("5.27"):
+            pytest.skip("the reference is transformers 5.27, whose mBART tokenizers differ")
         source = write_vocabulary(tmp_path_factory.mktemp(name), name)
         model_type, settings = CLASSES[name]
         class_ = getattr(transformers, name.replace("MT5", "T5"))
