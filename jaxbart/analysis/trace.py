@@ -26,7 +26,7 @@ from jaxbart.tasks.sources import CUT_OR_REFUSE, fitted, ids_of
 Arrays = dict[str, np.ndarray]
 
 
-class Step(NamedTuple):
+class TracedToken(NamedTuple):
     """One token of the output, and the model's own best guesses at it."""
 
     token: str
@@ -42,7 +42,7 @@ class Trace:
     hidden_states: dict[str, Float[np.ndarray, "1+layers length model"]]  # From the embeddings on.
     attention: dict[str, Float[np.ndarray, "layers heads query key"]]
     shapes: dict[str, tuple[int, ...]]  # At each stage, in order.
-    steps: list[Step]
+    steps: list[TracedToken]
     output: str  # The target, given or generated.
 
 
@@ -125,9 +125,9 @@ def _shapes(states: Arrays, attention: Arrays) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def _step(runtime: Runtime, chosen: int, probabilities: np.ndarray, count: int) -> Step:
+def _step(runtime: Runtime, chosen: int, probabilities: np.ndarray, count: int) -> TracedToken:
     name, best = runtime.tokenizer.name, np.argsort(-probabilities)[:count].tolist()
-    return Step(
+    return TracedToken(
         name(chosen),
         float(probabilities[chosen]),
         [(name(id), float(probabilities[id])) for id in best],

@@ -11,7 +11,7 @@ from jaxtyping import Array
 from jaxbart.functional.attention import attention_weights
 from jaxbart.functional.backend import Backend
 from jaxbart.functional.dropout import dropout_rows
-from jaxbart.functional.linear import contract
+from jaxbart.functional.linear import einsum
 from jaxbart.functional.masks import Mask
 from jaxbart.functional.positions import Bias, dense_bias
 
@@ -55,7 +55,7 @@ class BlockwiseBackend(Backend):
                 bias=None if bias is None else dense_bias(bias, size, start),
             )
             weights = dropout_rows(weights, dropout_rate, dropout_key, start, queries)
-            attended = contract("...qk,...kw->...qw", weights.astype(dtype), value.astype(dtype))
+            attended = einsum("...qk,...kw->...qw", weights.astype(dtype), value.astype(dtype))
             return self.cast(attended)
 
         if blocks == 1:

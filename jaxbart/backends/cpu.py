@@ -17,7 +17,7 @@ from jaxbart.functional.activations import activate
 from jaxbart.functional.backend import Backend
 from jaxbart.functional.cache import KeyValues
 from jaxbart.functional.int8 import ROTATION_BLOCK, Int8Matrix, RotatedMatrix
-from jaxbart.functional.linear import LinearParams, Weight, contract, widen
+from jaxbart.functional.linear import LinearParams, Weight, einsum, widen
 from jaxbart.functional.masks import Mask
 from jaxbart.functional.norm import NormParams
 from jaxbart.functional.positions import Bias, dense_bias
@@ -54,7 +54,7 @@ class XlaCpuBackend(Backend):
         # XLA repacks a product's right operand on every call, so make that the small one.
         # The barriers keep it from undoing the transposes.
         columns = lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T.astype(weight.dtype))
-        product: Array = lax.optimization_barrier(contract("oi,ir->or", weight, columns))
+        product: Array = lax.optimization_barrier(einsum("oi,ir->or", weight, columns))
         return activate(product.T.reshape(*x.shape[:-1], -1) + params.get("bias", 0), activation)
 
 

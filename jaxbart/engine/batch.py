@@ -16,7 +16,7 @@ from jaxbart.engine.weights import Replica
 from jaxbart.functional.network import network_of
 
 
-class Batch:
+class SlotBatch:
     """It works in rounds: `launch` begins one without waiting, and `collect` reads its results."""
 
     def __init__(self, replica: Replica, kind: Hashable, shape: Shape, first: Request) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from jaxbart.decoding import Sequences
-from jaxbart.engine.batch import Batch
+from jaxbart.engine.batch import SlotBatch
 from jaxbart.engine.requests import Request, Ticket
 from jaxbart.engine.shapes import Shape, kind_of, shape_for
 from jaxbart.engine.weights import Replica, WeightStore
@@ -36,7 +36,7 @@ class Engine:
         self._submitted: list[tuple[_Line, Ticket]] = []
         # Only the thread that is stepping touches these.
         self._queues: dict[_Line, list[Ticket]] = collections.defaultdict(list)
-        self._batches: list[Batch] = []
+        self._batches: list[SlotBatch] = []
         self._compiled: dict[Hashable, set[Shape]] = collections.defaultdict(set)
 
     def submit(self, request: Request) -> Ticket:
@@ -96,7 +96,7 @@ class Engine:
         self._close_idle_batches()
         return bool(running or self._queues) or any(batch.tickets for batch in self._batches)
 
-    def _next_batches(self) -> list[Batch]:
+    def _next_batches(self) -> list[SlotBatch]:
         """For each idle device, its fullest batch: a pass costs much the same when half empty.
 
         The others fill up meanwhile, and gain precedence as they wait.
@@ -124,7 +124,7 @@ class Engine:
             batch.add(queue.pop(0))
         del self._queues[line]
 
-    def _batch_with_room(self, line: _Line, queue: list[Ticket]) -> Batch | None:
+    def _batch_with_room(self, line: _Line, queue: list[Ticket]) -> SlotBatch | None:
         """A batch for the queue's first request, opened if need be; None if it has to wait."""
         request = queue[0].request
         ours = [batch for batch in self._batches if batch.kind == line.kind]
@@ -144,11 +144,11 @@ class Engine:
         self._batches = [
             x for x in self._batches if x.replica.device != replica.device or x.tickets
         ]
-        self._batches.append(Batch(replica, line.kind, shape, request))
+        self._batches.append(SlotBatch(replica, line.kind, shape, request))
         self._compiled[line.kind].add(shape)
         return self._batches[-1]
 
-    def _guarded(self, batch: Batch, work: Callable[[], None]) -> None:
+    def _guarded(self, batch: SlotBatch, work: Callable[[], None]) -> None:
         """After any fault, the batch's donated state is gone."""
         try:
             work()

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxbart.errors import JaxbartError
 from jaxbart.functional.dropout import dropout
-from jaxbart.functional.linear import contract
+from jaxbart.functional.linear import einsum
 
 
 def attention_weights(
@@ -26,7 +26,7 @@ def attention_weights(
         raise JaxbartError(f"Queries {query.shape} and keys {key.shape} must end in one width.")
     if mask is not None and mask.dtype != bool:
         raise JaxbartError(f"The mask must be boolean (true to attend), not {mask.dtype}.")
-    scores = contract("...qw,...kw->...qk", query.astype(key.dtype), key)
+    scores = einsum("...qw,...kw->...qk", query.astype(key.dtype), key)
     scores /= math.sqrt(query.shape[-1])
     if bias is not None:
         scores += bias
@@ -47,4 +47,4 @@ def scaled_dot_product_attention(
 ) -> Float[Array, "*batch query value_width"]:
     """Attention(Q, K, V) = softmax(Q Kᵀ / sqrt(width)) V. Heads are one more batch axis."""
     weights = dropout(attention_weights(query, key, mask, bias=bias), dropout_rate, dropout_key)
-    return contract("...qk,...kw->...qw", weights.astype(value.dtype), value)
+    return einsum("...qk,...kw->...qw", weights.astype(value.dtype), value)

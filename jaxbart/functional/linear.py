@@ -46,10 +46,10 @@ def linear(params: LinearParams, x: Float[Array, "*rows in"]) -> Float[Array, "*
         return linear({**params, "weight": weight.base}, x) + change
     if isinstance(weight, Quantized):
         rows, row_scale = quantize_rotated(x) if isinstance(weight, RotatedMatrix) else quantize(x)
-        product = contract("...i,oi->...o", rows, weight[0])
+        product = einsum("...i,oi->...o", rows, weight[0])
         return product * (row_scale * weight.scale[:, 0]) + params.get("bias", 0)
     weight = widen(weight)
-    return contract("...i,oi->...o", x.astype(weight.dtype), weight) + params.get("bias", 0)
+    return einsum("...i,oi->...o", x.astype(weight.dtype), weight) + params.get("bias", 0)
 
 
 def stored_type(weight: Weight) -> str:
@@ -62,14 +62,14 @@ def widen(weight: Array) -> Array:
     return weight.astype(jnp.float32) if weight.dtype == jnp.float16 else weight
 
 
-def contract(subscripts: str, left: Array, right: Array) -> Array:
+def einsum(subscripts: str, left: Array, right: Array) -> Array:
     """An einsum that sums in 32 bits.
 
     It keeps accelerators from rounding float32 inputs, unless `jax.default_matmul_precision`
     is set.
     """
     if left.dtype == jnp.bfloat16:
-        return _contract_bfloat16(subscripts, left, right)
+        return _einsum_bfloat16(subscripts, left, right)
     total = jnp.promote_types(left.dtype, jnp.int32 if left.dtype == jnp.int8 else jnp.float32)
     is_exact = left.dtype == jnp.float32 and jax.config.jax_default_matmul_precision is None
     precision = lax.Precision.HIGHEST if is_exact else None
@@ -77,15 +77,15 @@ def contract(subscripts: str, left: Array, right: Array) -> Array:
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _contract_bfloat16(subscripts: str, left: Array, right: Array) -> Array:
+def _einsum_bfloat16(subscripts: str, left: Array, right: Array) -> Array:
     return jnp.einsum(subscripts, left, right, preferred_element_type=jnp.float32)
 
 
-@_contract_bfloat16.defjvp
+@_einsum_bfloat16.defjvp
 def _narrow_derivative(subscripts: str, primals: Any, tangents: Any) -> tuple[Array, Array]:
     """A float32 result would otherwise make a GPU run the backward products in float32."""
     _, tangent = jax.jvp(partial(jnp.einsum, subscripts), primals, tangents)
-    return _contract_bfloat16(subscripts, *primals), tangent.astype(jnp.float32)
+    return _einsum_bfloat16(subscripts, *primals), tangent.astype(jnp.float32)
 
 
 @on_any_mesh
@@ -96,7 +96,7 @@ def embed(table: Weight, ids: Int[Array, "*rows"]) -> Float[Array, "*rows width"
         return jnp.asarray(array).at[ids].get(mode="fill", wrap_negative_indices=False)
 
     if isinstance(table, AdaptedMatrix):
-        return embed(table.base, ids) + contract("...r,rw->...w", rows_of(table.up), table.down)
+        return embed(table.base, ids) + einsum("...r,rw->...w", rows_of(table.up), table.down)
     if isinstance(table, Quantized):
         return dequantize(jax.tree.map(rows_of, table))
     return rows_of(table).astype(jnp.promote_types(table.dtype, jnp.float32))

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxbart.functional.linear import AdaptedMatrix, contract
+from jaxbart.functional.linear import AdaptedMatrix, einsum
 from jaxbart.functional.params import Params
 from jaxbart.training.freezing import by_path, dotted
 
@@ -27,7 +27,7 @@ class Adapted(NamedTuple):
         return self._with(trained, AdaptedMatrix)
 
     def merge(self, trained: Adapters) -> Params:
-        return self._with(trained, lambda base, down, up: base + contract("or,ri->oi", up, down))
+        return self._with(trained, lambda base, down, up: base + einsum("or,ri->oi", up, down))
 
     def _with(self, adapters: Adapters, combine: Callable[[Array, Array, Array], Any]) -> Params:
         def adapted(key_path: Any, weight: Array) -> Any:

@@ -26,12 +26,12 @@ Plan = list[list[int]]
 
 
 @dataclass(frozen=True)
-class Shape:
+class PackedShape:
     rows: int
     lengths: Mapping[str, int]  # Of the source and the target, where there is one.
 
 
-def batch_shape(corpora: Sequence[Corpus], batch_tokens: int) -> Shape:
+def batch_shape(corpora: Sequence[Corpus], batch_tokens: int) -> PackedShape:
     """Rows that hold the longest example, with sides that fill up at about the same rate."""
     totals = {x: corpora[0].total[x] for x in ("source", "target") if x in corpora[0].total}
     longest = {side: max(corpus.longest[side] for corpus in corpora) for side in totals}
@@ -39,10 +39,10 @@ def batch_shape(corpora: Sequence[Corpus], batch_tokens: int) -> Shape:
     width = max(longest[main], min(_SHORTEST_ROW, batch_tokens))
     wanted = {x: max(longest[x], width * totals[x] / totals[main]) for x in totals}
     lengths: dict[str, int] = {side: 8 * math.ceil(length / 8) for side, length in wanted.items()}
-    return Shape(max(round(batch_tokens / lengths[main]), 1), lengths)
+    return PackedShape(max(round(batch_tokens / lengths[main]), 1), lengths)
 
 
-def steps_for(epochs: float, corpus: Corpus, shape: Shape, seed: int) -> int:
+def steps_for(epochs: float, corpus: Corpus, shape: PackedShape, seed: int) -> int:
     """How many batches hold that many passes. Of many examples, the first stand for all."""
     wanted, seen, batches = epochs * len(corpus), 0, 0
     for plan in _plans(_endless(corpus, seed), shape, seed):
@@ -53,14 +53,14 @@ def steps_for(epochs: float, corpus: Corpus, shape: Shape, seed: int) -> int:
 
 
 def training_batches(
-    corpus: Corpus, objective: Objective, shape: Shape, seed: int, own_rows: Sequence[int]
+    corpus: Corpus, objective: Objective, shape: PackedShape, seed: int, own_rows: Sequence[int]
 ) -> grain.IterDataset[Batch]:
     """Endless. Each epoch has an order and a noise of its own."""
     return _batches(_endless(corpus, seed), objective, shape, seed, own_rows)
 
 
 def validation_batches(
-    corpus: Corpus, objective: Objective, shape: Shape, own_rows: Sequence[int]
+    corpus: Corpus, objective: Objective, shape: PackedShape, own_rows: Sequence[int]
 ) -> grain.IterDataset[Batch]:
     """One pass, always with the same noise."""
     return _batches(grain.MapDataset.source(corpus), objective, shape, 0, own_rows)
@@ -70,7 +70,7 @@ def _endless(corpus: Corpus, seed: int) -> grain.MapDataset[Any]:
     return grain.MapDataset.source(corpus).shuffle(seed).repeat()
 
 
-def _plans(stored: grain.MapDataset[Any], shape: Shape, seed: int) -> grain.IterDataset[Plan]:
+def _plans(stored: grain.MapDataset[Any], shape: PackedShape, seed: int) -> grain.IterDataset[Plan]:
     def stand_in(place: int, example: Any) -> dict[str, np.ndarray]:
         return {side: np.full(len(example[side]), place, np.int64) for side in shape.lengths}
 
@@ -94,7 +94,7 @@ def _plans(stored: grain.MapDataset[Any], shape: Shape, seed: int) -> grain.Iter
 def _batches(
     stored: grain.MapDataset[Any],
     objective: Objective,
-    shape: Shape,
+    shape: PackedShape,
     seed: int,
     own_rows: Sequence[int],
 ) -> grain.IterDataset[Batch]:

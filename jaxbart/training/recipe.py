@@ -9,14 +9,16 @@ from jaxbart.errors import JaxbartError, is_integer, is_list_of, require, requir
 from jaxbart.files.rows import InputFormat
 from jaxbart.training.setting import checked, group
 
-Task = Literal["seq2seq", "denoise", "classify", "regress", "tag", "span", "masked-lm", "causal-lm"]
+TaskKind = Literal[
+    "seq2seq", "denoise", "classify", "regress", "tag", "span", "masked-lm", "causal-lm"
+]
 Metric = Literal["loss", "rouge", "bleu", "accuracy", "f1"]
 BART_NOISES = ("masking", "deletion", "infilling", "permutation", "rotation")
 SPAN_CORRUPTION = "span-corruption"
 NOISES = (*BART_NOISES, SPAN_CORRUPTION)
 
 # Settings, and single values of settings, that only some tasks read.
-_TASKS_THAT_READ: dict[str, tuple[Task, ...]] = {
+_TASKS_THAT_READ: dict[str, tuple[TaskKind, ...]] = {
     "pair_field": ("classify", "regress", "span"),
     "target_field": ("seq2seq", "classify", "regress", "tag", "span"),
     "source_prefix": ("seq2seq",),
@@ -39,7 +41,7 @@ _machine = group("Where it runs", decides_result=False)
 class Recipe:
     """The settings of `jaxbart train`; docs/training.md describes them."""
 
-    task: Task = _model("seq2seq", "What to learn.")
+    task: TaskKind = _model("seq2seq", "What to learn.")
     model: str | None = _model(None, "Fine-tune this Hub name or folder.")
     revision: str | None = _model(None, "Its branch, tag or commit on the Hub.")
     preset: str | None = _model(None, f"Start from random weights: {', '.join(PRESETS)}.")

@@ -58,7 +58,7 @@ class Trainer:
         self._is_regression = shared["regression"] = start.settings.problem_type == REGRESSION
         self._eval_step = jax.jit(partial(eval_step, **shared), out_shardings=placement.replicated)
         own = {name: getattr(recipe, name) for name in ("label_smoothing", "accumulate", "remat")}
-        step = partial(train_step, optimizer=optimizer, **shared, **own)
+        step: Any = partial(train_step, optimizer=optimizer, **shared, **own)
 
         def update(state: TrainState, signals: jax.Array | None, *inputs: Any) -> Any:
             state, found = step(state, *inputs)

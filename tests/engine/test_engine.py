@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 import jaxbart
-from jaxbart.engine.batch import Batch
+from jaxbart.engine.batch import SlotBatch
 from jaxbart.engine.requests import Request
 from tests.support import TINY, reference
 
@@ -23,8 +23,10 @@ def model():
 @pytest.fixture
 def rounds(monkeypatch):
     """For each round, its batch and how many requests it had."""
-    seen, collect = [], Batch.collect
-    monkeypatch.setattr(Batch, "collect", lambda x: (seen.append((x, len(x.tickets))), collect(x)))
+    seen, collect = [], SlotBatch.collect
+    monkeypatch.setattr(
+        SlotBatch, "collect", lambda x: (seen.append((x, len(x.tickets))), collect(x))
+    )
     return seen
 
 

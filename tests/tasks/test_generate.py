@@ -124,9 +124,9 @@ def test_few_programs_serve_many_lengths_and_settings(tiny, compilations):
 def test_four_devices_give_the_tokens_of_one(tiny):
     script = (
         "import jaxbart, json, sys\n"
-        "from jaxbart.engine.batch import Batch\n"
-        "used, admit = set(), Batch.add\n"
-        "Batch.add = lambda b, job: (admit(b, job), used.add(b._state.ancestry.device))\n"
+        "from jaxbart.engine.batch import SlotBatch\n"
+        "used, admit = set(), SlotBatch.add\n"
+        "SlotBatch.add = lambda b, job: (admit(b, job), used.add(b._state.ancestry.device))\n"
         "model, texts = jaxbart.load(sys.argv[1]), json.load(sys.stdin)\n"
         "runs = [model.generate(texts, batch_size=2, **x) for x in json.loads(sys.argv[2])]\n"
         "print(json.dumps([len(used), [[x.tokens for x in run] for run in runs]]))"

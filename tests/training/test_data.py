@@ -49,7 +49,7 @@ def test_a_packed_batch_has_the_loss_of_transformers(tmp_path, name, settings):
     [batch] = pipeline.validation_batches(
         corpus,
         objective,
-        pipeline.Shape(3, dict.fromkeys(corpus.total.keys() & {"source", "target"}, 300)),
+        pipeline.PackedShape(3, dict.fromkeys(corpus.total.keys() & {"source", "target"}, 300)),
         range(3),
     )
     assert batch.last.examples.max() > 1

@@ -9,11 +9,11 @@ from jaxbart.training.objectives.unlabelled import (
     MaskedLanguage,
     RestoreSpans,
 )
-from jaxbart.training.recipe import SPAN_CORRUPTION, Recipe, Task
+from jaxbart.training.recipe import SPAN_CORRUPTION, Recipe, TaskKind
 
 __all__ = ["Objective", "Seq2Seq", "Span", "objective_for"]
 
-_BY_TASK: dict[Task, type[Objective]] = {
+_BY_TASK: dict[TaskKind, type[Objective]] = {
     "seq2seq": Seq2Seq,
     "denoise": Denoise,
     "classify": Classify,
