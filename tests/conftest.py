@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 
 import hypothesis
 import jax
@@ -15,6 +16,9 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None
 )
 hypothesis.settings.load_profile("seeded")
+
+# A shell's background job ignores SIGINT, and its children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def compile_quickly(quickly):

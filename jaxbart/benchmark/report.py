@@ -90,7 +90,8 @@ class Report:
         axes = figure.subplots()
         rates = {str(x.case): x.tokens_per_second for x in self.measurements}
         axes.bar_label(axes.barh(list(rates), list(rates.values())), fmt="{:,.0f}", padding=2)
-        axes.set(xlabel="tokens/s", xmargin=0.12, yinverted=True)
+        axes.set(xlabel="tokens/s", xmargin=0.12)
+        axes.invert_yaxis()
         figure.suptitle(self._title, fontsize=10)
         with whole_or_absent(path) as partial:
             figure.savefig(partial, format=path.suffix[1:])

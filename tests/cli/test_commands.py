@@ -159,11 +159,8 @@ def test_a_terminal_gets_a_progress_bar_and_the_results_stay_on_standard_output(
 def test_an_interrupt_or_a_closed_pipe_ends_quietly(rows, stop):
     rows.write_text(rows.read_text() * 3000)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    # A shell's background job ignores SIGINT, and its children would inherit that.
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     command = [sys.executable, *COMMAND, rows, "--format=jsonl"]
     process = subprocess.Popen(command, cwd=ROOT, **pipes)
-    signal.signal(signal.SIGINT, previous)
     with process:
         process.stdout.readline()
         if stop == "interrupt":

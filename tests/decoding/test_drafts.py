@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from jaxbart.decoding import History, loop
 from jaxbart.decoding.drafts import copy_from_source
 from jaxbart.decoding.plan import make_plan
+from jaxbart.functional.backend import PLAIN
 from tests.decoding.toy import START, Toy, as_lists, decode, options
 
 
@@ -68,13 +69,11 @@ def test_an_output_that_copies_takes_fewer_passes_and_ends_early(beams):
 
         plan = make_plan(chosen, draft_length)
         cache = (jnp.zeros((1, plan.slots, 6)), 0)
-        state = loop.begin(
-            plan,
-            cache,
-            loop.shared_prompts(plan, 1),
-            jnp.arange(2, 40)[None],
-            jax.random.key(0)[None],
-        )
-        return loop.run(counting_step, plan, state, lambda x: ~x.search.done.all(), 1).cache[1]
+        plans = jax.vmap(lambda: plan, axis_size=1)()
+        return jax.lax.while_loop(
+            lambda state: ~state.search.done.all(),
+            lambda state: loop.one_pass(counting_step, state, PLAIN),
+            loop.begin(plans, cache, jnp.arange(2, 40)[None], jax.random.key(0)[None]),
+        ).cache[1]
 
     assert (passes(0), passes(3)) == (13, 4)

@@ -84,7 +84,8 @@ def test_streams_add_up_to_the_text_and_end_at_a_stop(tiny, server, client):
 def test_hugging_faces_stream_has_each_token(tiny, server):
     options = {"do_sample": True, "seed": 4, "max_new_tokens": 12}
     [result] = tiny.generate(TEXT, **options)
-    events = list(hub(server).text_generation(TEXT, stream=True, details=True, **options))
+    client = hub(server)  # Were it collected, it would close its stream.
+    events = list(client.text_generation(TEXT, stream=True, details=True, **options))
     assert [event.token.id for event in events] == result.tokens
     assert [event.token.logprob for event in events] == pytest.approx(result.log_probs, abs=1e-4)
     assert "".join(event.token.text for event in events) == events[-1].generated_text == result.text
