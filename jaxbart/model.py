@@ -161,9 +161,10 @@ class Model:
             return source_parts(runtime, text, name, long)[0]
         return prompt_ids(runtime, text, name, long, runtime.window)
 
-    def options(self, **options: Unpack[arguments.DecodingArguments]) -> Options:
+    def options(
+        self, *, task: str | None = None, **options: Unpack[arguments.DecodingArguments]
+    ) -> Options:
         """The checkpoint's defaults, then its `task_specific_params[task]`, then `options`."""
-        task = options.pop("task", None)
         return options_for(self._runtime, task, dict(options))
 
     def generate(

@@ -12,7 +12,6 @@ from jaxbart.tasks.sources import Long
 class DecodingArguments(TypedDict, total=False):
     """None unsets what the checkpoint sets."""
 
-    task: str | None
     decoder_start_token_id: int | None
     eos_token_id: int | Sequence[int] | None
     pad_token_id: int | None
@@ -52,6 +51,7 @@ class TaskArguments(TypedDict, total=False):
 
 
 class GenerateArguments(TaskArguments, DecodingArguments, total=False):
+    task: str | None
     long: Long
     seed: int | None
     drafts: bool | None
