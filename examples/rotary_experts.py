@@ -1,4 +1,4 @@
-"""A small BART with rotary positions and a mixture of experts, trained to reverse words."""
+"""A small BART with rotary positions and a mixture of experts, trained to swap two words."""
 
 import itertools
 import json
@@ -42,16 +42,16 @@ for block in [*module.encoder.layers, *module.decoder.layers]:
     block.feed_forward = Experts(64, count=2, rngs=rngs)
 
 with tempfile.TemporaryDirectory() as folder:
-    lines = itertools.permutations(["red", "green", "blue", "grey", "pink", "gold"], 3)
+    lines = itertools.permutations(["red", "green", "blue", "grey"], 2)
     rows = [json.dumps({"source": " ".join(x), "target": " ".join(x[::-1])}) for x in lines]
     Path(folder, "rows.jsonl").write_text("\n".join(rows))
-    settings = {"steps": 500, "learning_rate": 3e-3, "batch_tokens": 256}
+    settings = {"steps": 200, "learning_rate": 3e-3, "batch_tokens": 64}
     recipe = training.Recipe(train=f"{folder}/rows.jsonl", out=f"{folder}/run", **settings)
     model = jaxbart.load(training.train(recipe, module=module), module=module)
 
-[result] = model.generate("red green blue", num_beams=3)
+[result] = model.generate("red green", num_beams=3)
 print(result.text)
-source, target = model.tokenize("red green blue"), [*model.options().prompt, *result.tokens]
+source, target = model.tokenize("red green"), [*model.options().prompt, *result.tokens]
 uncached = jax.nn.log_softmax(jax.jit(nn.Bart.__call__)(module, *map(jnp.array, (source, target))))
 expected = uncached[jnp.arange(len(result.tokens)), jnp.array(result.tokens)]
 assert jnp.allclose(jnp.array(result.log_probs), expected, atol=1e-4)

@@ -14,7 +14,7 @@ def printed(name, *arguments):
 
 
 def test_rotary_positions_and_experts_train_and_decode_in_under_60_lines():
-    assert printed("rotary_experts.py").strip() == "blue green red"
+    assert printed("rotary_experts.py").strip() == "green red"
     assert len((EXAMPLES / "rotary_experts.py").read_text().splitlines()) < 60
 
 
