@@ -8,18 +8,20 @@ from jaxbart.host import cpu_features
 
 @dataclass(frozen=True, kw_only=True)
 class Profile:
-    """Attributes:
-    batch_size: how many inputs decode at once, unless the caller says.
-    fewest_slots: a batch of several inputs has at least this many slots, so that the usual
-        batch sizes share one program.
-    group_sizes: how many inputs may be encoded or prefilled together, largest first.
-    rows_per_round: a round takes about this many rows through the model, and then the host
-        looks for results, newcomers and cancellations.
-    most_passes: the most passes in a round.
-    branches_are_cheap: whether a program can test a condition without waiting for the host.
-    keeps_idle_batch: whether to keep the last batch's caches for the next call.
-    free_rows: by the weights' type, the rows that a pass can take while it is still limited by
-        reading the weights. Drafts fill them.
+    """The sizes of the engine's batches and rounds.
+
+    Attributes:
+        batch_size: how many inputs decode at once, unless the caller says.
+        fewest_slots: a batch of several inputs has at least this many slots, so that the usual
+            batch sizes share one program.
+        group_sizes: how many inputs may be encoded or prefilled together, largest first.
+        rows_per_round: a round takes about this many rows through the model, and then the host
+            looks for results, newcomers and cancellations.
+        most_passes: the most passes in a round.
+        branches_are_cheap: whether a program can test a condition without waiting for the host.
+        keeps_idle_batch: whether to keep the last batch's caches for the next call.
+        free_rows: by the weights' type, the rows that a pass can take while it is still limited
+            by reading the weights. Drafts fill them.
     """
 
     batch_size: int

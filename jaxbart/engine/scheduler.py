@@ -4,7 +4,7 @@ import collections
 import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxbart.decoding import Sequences
 from jaxbart.engine.batch import SlotBatch
@@ -38,6 +38,10 @@ class Engine:
         self._queues: dict[_Line, list[Ticket]] = collections.defaultdict(list)
         self._batches: list[SlotBatch] = []
         self._compiled: dict[Hashable, set[Shape]] = collections.defaultdict(set)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle begins with no requests."""
+        return Engine, (self._weights,)
 
     def submit(self, request: Request) -> Ticket:
         return self.submit_all([request])[0]

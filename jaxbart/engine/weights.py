@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 import jax
+import numpy as np
 
 from jaxbart.backends import divisible_backend, fastest_backend
 from jaxbart.backends.profile import Profile, profile_for
@@ -75,7 +76,7 @@ class WeightStore:
         require_choice("sharding", sharding, ("data", "tensor"))
         is_divided = sharding == "tensor" and jax.local_device_count() > 1
         self._layout = lay_out(config, sharding, jax.local_devices()) if is_divided else None
-        self._config, self._lock = config, threading.RLock()
+        self._config, self._sharding, self._lock = config, sharding, threading.RLock()
         self._current = weights
         self._module = None if isinstance(weights, Mapping) else weights
         self._last_seen: tuple[list[Any], Any] = ([], None)
@@ -83,6 +84,11 @@ class WeightStore:
         self._compact: dict[int, tuple[Any, Any]] = {}
         self._copies: dict[jax.Device, dict[int, tuple[Any, Any]]] = {}
         self._replicas: dict[jax.Device, Replica] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle has the weights, and places them again."""
+        weights = self._current if self._module is None else self._module
+        return WeightStore, (weights, self._config, self._sharding)
 
     @property
     def module(self) -> "Transformer":
@@ -136,7 +142,7 @@ class WeightStore:
             return True
         # A NumPy array may have been changed in place.
         return not all(
-            a is b and isinstance(a, jax.Array) for a, b in zip(leaves, before, strict=True)
+            a is b and not isinstance(a, np.ndarray) for a, b in zip(leaves, before, strict=True)
         )
 
     def _place(self, weights: Any, device: jax.Device) -> Any:
@@ -146,7 +152,7 @@ class WeightStore:
         if self._layout:
             places = jax.tree.leaves(self._layout.shardings(weights))
         for leaf, place in zip(leaves, places, strict=True):
-            if id(leaf) not in copies or not isinstance(leaf, jax.Array):
+            if id(leaf) not in copies:
                 copies[id(leaf)] = (leaf, jax.device_put(leaf, place))
         self._copies[device] = copies
         return jax.tree.map(lambda x: copies[id(x)][1], weights)

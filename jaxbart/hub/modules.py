@@ -36,7 +36,7 @@ def save_model(folder: Path, checkpoint: Checkpoint) -> None:
     if has_stock_layers(weights):
         return write_checkpoint(folder, replace(checkpoint, params=weights.params))
     require_unused(folder)
-    tensors = {name: np.array(x[...], order="C") for name, x in _variables(weights).items()}
+    tensors = {name: np.array(x.get_value(), order="C") for name, x in _variables(weights).items()}
     with whole_or_absent(folder) as partial:
         partial.mkdir()
         write_settings(partial, replace(checkpoint.settings, family=NATIVE))
@@ -72,15 +72,16 @@ def restore_module(
             for path, array in jax.tree.leaves_with_path(checkpoint.params)
         }
     variables = _variables(module)
+    present = {name: jnp.asarray(x.get_value()) for name, x in variables.items()}
     for name in sorted(variables.keys() | tensors.keys()):
-        wanted, found = (x[name].shape if name in x else "absent" for x in (variables, tensors))
+        wanted, found = (x[name].shape if name in x else "absent" for x in (present, tensors))
         if wanted != found:
             raise JaxbartError(
                 f"{name} is {found} in {model}, and {wanted} in the module; build the module as it "
                 "was when it was saved."
             )
     for name, variable in variables.items():
-        variable.set_value(jnp.asarray(tensors[name], variable.dtype))
+        variable.set_value(jnp.asarray(tensors[name], present[name].dtype))
     return Checkpoint(module, replace(settings, config=module.config), tokenizer)  # type: ignore[arg-type]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array
 
@@ -36,7 +37,7 @@ def has_stock_layers(module: Transformer) -> bool:
 
 def frozen_copy(module: Transformer, convert: Callable[[Array], Array]) -> Transformer:
     """A copy for inference, with `convert` applied to the arrays that only our code reads."""
-    copy = nnx.clone(module)
+    copy = jax.tree.map(jnp.asarray, module)
     copy.eval()
 
     def is_foreign(node: Any) -> bool:
@@ -54,7 +55,7 @@ def _stock_outline(config: Config) -> Any:
 def _outline(node: Any) -> Any:
     """Classes, settings and shapes, without the weights."""
     if isinstance(node, nnx.Variable):
-        return type(node), jax.tree.leaves(node)[0].shape
+        return type(node), jnp.shape(jax.tree.leaves(node)[0])
     if not isinstance(node, nnx.Module):
         return node
     parts = {name: part for name, part in vars(node).items() if not name.startswith("_pytree")}

@@ -1,4 +1,6 @@
+import copy
 import itertools
+import pickle
 import threading
 from dataclasses import replace
 
@@ -7,6 +9,7 @@ import pytest
 import jaxbart
 from jaxbart.engine.batch import SlotBatch
 from jaxbart.engine.requests import Request
+from jaxbart.tasks.generation import Streaming
 from tests.support import TINY, reference
 
 GENERATION = reference("generation.json")
@@ -129,9 +132,17 @@ def test_other_batch_sizes_reuse_the_program_of_a_larger_one(model, compilations
     assert compilations == []
 
 
-def test_streamed_rows_draw_different_numbers(model):
-    from jaxbart.tasks.generation import Streaming
+def test_a_model_can_be_pickled_and_a_deep_copy_is_changed_alone(model):
+    expected = model.generate(TEXTS[0])
+    assert pickle.loads(pickle.dumps(model)).generate(TEXTS[0]) == expected
+    assert model.module.config == model.config  # From here on, the module has the weights.
+    other = copy.deepcopy(model)
+    other.module.embedding.bias[...] = other.module.embedding.bias[...].at[77].set(1000)
+    assert 77 in other.generate(TEXTS[0])[0].tokens
+    assert model.generate(TEXTS[0]) == expected
 
+
+def test_streamed_rows_draw_different_numbers(model):
     sampling = {"do_sample": True, "seed": 3, "min_length": 10}
     task = Streaming(model._runtime, **sampling)
     streamed = ["".join(pieces) for pieces in task.run([[SOURCES[0]]] * 2)]

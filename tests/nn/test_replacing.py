@@ -66,10 +66,10 @@ class ReleasedBlock(Turned):
 class ScaledSource(nn.CrossAttention):
     def __init__(self, _):
         super().__init__(WIDTH, 4, std=0.3, rngs=nnx.Rngs(1))
-        self.knob = Knob(jnp.float32(2))
+        self.knob = Knob(2.0)
 
     def __call__(self, x, source, **context):
-        return super().__call__(x, self.knob[...] * source, **context)
+        return super().__call__(x, self.knob.get_value() * source, **context)
 
 
 def lora(linear):
@@ -163,6 +163,7 @@ def test_weights_that_were_not_changed_keep_their_compact_form(tiny, tmp_path):
 
 def test_a_changed_module_saves_and_restores_into_one_built_alike(stock, tmp_path):
     module = replaced(stock, "linear")
+    module.scale = Knob(2.0)
     jaxbart.from_module(module).save(tmp_path / "saved")
     fresh = jax.tree.map(jnp.zeros_like, module)
     jaxbart.load(tmp_path / "saved", module=fresh)
