@@ -36,12 +36,16 @@ MISREAD_BY_5 = {
 }
 
 
+def require_the_reference(name):
+    """Our oldest huggingface-hub admits only an older transformers."""
+    if name.startswith("MBart") and Version(transformers.__version__) < Version("5.27"):
+        pytest.skip("the reference is transformers 5.27, whose mBART tokenizers differ")
+
+
 @pytest.fixture(scope="module")
 def saved_by_5(tmp_path_factory):
     @functools.cache
     def save(name, number):
-        if name.startswith("MBart") and Version(transformers.__version__) < Version("5.27"):
-            pytest.skip("the reference is transformers 5.27, whose mBART tokenizers differ")
         source = write_vocabulary(tmp_path_factory.mktemp(name), name)
         model_type, settings = CLASSES[name]
         class_ = getattr(transformers, name.replace("MT5", "T5"))
@@ -100,12 +104,14 @@ def test_xlm_roberta_from_its_sentencepiece_model_alone(tmp_path):
     ("name", "number"), [(x, i) for x, (_, tried) in CLASSES.items() for i in range(len(tried))]
 )
 def test_saved_by_transformers_5(saved_by_5, name, number):
+    require_the_reference(name)
     assert compared(saved_by_5(name, number)) == {}
 
 
 @pytest.mark.parametrize(("version", "saved_as"), SAVED_BY_4)
 def test_saved_by_transformers_4(tmp_path, saved_by_5, version, saved_as):
     name, layout = saved_as.removesuffix("Fast"), SAVED_BY_4[version, saved_as]
+    require_the_reference(name)
     write_vocabulary(tmp_path, name)
     (tmp_path / "config.json").write_text(json.dumps({"model_type": CLASSES[name][0]}))
     for file, content in layout["files"].items():
