@@ -134,13 +134,25 @@ def write_checkpoint(folder: Path, checkpoint: Checkpoint) -> None:
     tensors: dict[str, np.ndarray] = {}
     for stored, array in zip(*map(jax.tree.leaves, (layout, checkpoint.params)), strict=True):
         tensors |= stored.to_file(np.asarray(array, np.float32))
+    exported = replace(checkpoint, settings=replace(checkpoint.settings, family=family))
+    write_folder(folder, exported, WEIGHTS_FILE, tensors, {"format": "pt"})
+
+
+def write_folder(
+    folder: Path,
+    checkpoint: Checkpoint,
+    weights_file: str,
+    tensors: dict[str, np.ndarray],
+    metadata: dict[str, str],
+) -> None:
+    """The checkpoint's settings and tokenizer, with `tensors` as its weights; whole or absent."""
     with whole_or_absent(folder) as partial:
         partial.mkdir()
-        write_settings(partial, replace(checkpoint.settings, family=family))
+        write_settings(partial, checkpoint.settings)
         try:
-            save_file(tensors, partial / WEIGHTS_FILE, metadata={"format": "pt"})
+            save_file(tensors, partial / weights_file, metadata=metadata)
         except SafetensorError as error:
             raise OSError(str(error)) from None
-        (partial / WEIGHTS_FILE).chmod((partial / "config.json").stat().st_mode)
+        (partial / weights_file).chmod((partial / "config.json").stat().st_mode)
         if checkpoint.tokenizer:
             checkpoint.tokenizer.save(partial)

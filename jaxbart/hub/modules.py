@@ -10,13 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
 
 from jaxbart.errors import JaxbartError
-from jaxbart.hub.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from jaxbart.hub.checkpoint import Checkpoint, read_checkpoint, write_checkpoint, write_folder
 from jaxbart.hub.family import NATIVE
-from jaxbart.hub.settings import read_settings, write_settings
-from jaxbart.storage import VERSION_KEY, check_version, require_unused, whole_or_absent
+from jaxbart.hub.settings import read_settings
+from jaxbart.storage import VERSION_KEY, check_version, require_unused
 from jaxbart.tokenize.tokenizer_files import read_tokenizer
 
 if TYPE_CHECKING:
@@ -37,16 +36,8 @@ def save_model(folder: Path, checkpoint: Checkpoint) -> None:
         return write_checkpoint(folder, replace(checkpoint, params=weights.params))
     require_unused(folder)
     tensors = {name: np.array(x.get_value(), order="C") for name, x in _variables(weights).items()}
-    with whole_or_absent(folder) as partial:
-        partial.mkdir()
-        write_settings(partial, replace(checkpoint.settings, family=NATIVE))
-        try:
-            save_file(tensors, partial / MODULE_FILE, metadata={VERSION_KEY: str(FORMAT_VERSION)})
-        except SafetensorError as error:
-            raise OSError(str(error)) from None
-        (partial / MODULE_FILE).chmod((partial / "config.json").stat().st_mode)
-        if checkpoint.tokenizer:
-            checkpoint.tokenizer.save(partial)
+    native = replace(checkpoint, settings=replace(checkpoint.settings, family=NATIVE))
+    write_folder(folder, native, MODULE_FILE, tensors, {VERSION_KEY: str(FORMAT_VERSION)})
 
 
 def holds_a_module(model: str | os.PathLike[str], subfolder: str | None = None) -> bool:
