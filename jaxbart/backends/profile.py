@@ -34,7 +34,7 @@ class Profile:
     free_rows: Mapping[str, int] = field(default_factory=dict)
 
 
-_FREE_16_BIT_ROWS = 8 if "avx512f" in cpu_features() else 6
+_HAS_VNNI = bool({"avx512_vnni", "avx_vnni"} & cpu_features())
 
 CPU = Profile(
     batch_size=8,
@@ -43,12 +43,7 @@ CPU = Profile(
     most_passes=16,
     branches_are_cheap=True,
     keeps_idle_batch=True,  # glibc seldom reuses freed caches, so new ones would pile up.
-    free_rows={
-        "float32": 8,
-        "float16": _FREE_16_BIT_ROWS,
-        "bfloat16": _FREE_16_BIT_ROWS,
-        "int8": 4,
-    },
+    free_rows={"float32": 8, "float16": 6, "bfloat16": 6, "int8": 8 if _HAS_VNNI else 4},
 )
 ACCELERATOR = Profile(
     batch_size=64,

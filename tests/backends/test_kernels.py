@@ -75,7 +75,14 @@ def test_products_agree_with_numpy_and_skip_dead_rows(kernels, precision, rows, 
 def test_a_rows_bits_do_not_depend_on_the_other_rows(kernels, precision):
     x, (weight, _) = normal(0, 211, 2112), stored(normal(1, 50, 2112), precision)
     together = product(kernels, x, weight, activation="gelu")
-    for rows in (slice(3, 4), slice(5, 8), slice(100, 109), slice(30, 63), slice(9, 99)):
+    for rows in (
+        slice(3, 4),
+        slice(5, 8),
+        slice(20, 25),
+        slice(100, 109),
+        slice(30, 63),
+        slice(9, 99),
+    ):
         live = np.zeros(len(x), bool)
         live[rows] = True
         assert_array_equal(product(kernels, x, weight, None, live, "gelu")[rows], together[rows])

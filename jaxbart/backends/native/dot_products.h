@@ -1,52 +1,71 @@
 // The product of few rows, as in a decoding step. Memory is the limit, so the weights are read
-// where they lie, once, in order.
+// where they lie, once.
 //
-// Lanes run along the inputs. A tile of four rows and a few outputs keeps a vector of partial sums
-// for each pair, and adds up each vector's lanes at the end:
+// Lanes run along the inputs. A tile of a few rows and outputs keeps a vector of partial sums for
+// each pair, and adds up each vector's lanes at the end:
 //
-//                  ins ->
-//   4 rows of x    [====|====|====| ...      each step loads one vector of each row and output
-//   kOuts of W     [====|====|====| ...      and does 4 * kOuts multiply-adds
+//                     ins ->
+//   kTileRows of x    [====|====|====| ...      each step loads one vector of each row and output
+//   kOuts of W        [====|====|====| ...      and does kTileRows * kOuts multiply-adds
+//
+// A tile's outputs lie far apart, and the next tile takes the one after each. That makes kOuts
+// streams through memory, which a processor fetches a quarter faster than a single one.
 #pragma once
 
 #include "rounding.h"
 
 namespace jaxbart {
 
-constexpr int kDotRows = 4;
-constexpr int kDotTaskOuts = 48;  // A task's weights stay in the cache for all tiles of rows.
+constexpr int kDotTaskOuts = 48;  // A task's weights stay in L2 for all tiles of rows.
+constexpr int kMostDotRows = 48;
+constexpr int kL1Bytes = 32 * 1024;
+
+// Where a tile reads its weights, and what it prefetches meanwhile from further along each stream.
+template <typename Weight, int kOuts>
+struct Streams {
+  const Weight* weights[kOuts];
+  int64_t ahead, stride;  // In bytes.
+
+  // Call it for each cache line that is read of one stream.
+  void Prefetch() {
+    UNROLLED for (const Weight* stream : weights) {
+      __builtin_prefetch(reinterpret_cast<const char*>(stream) + ahead, 0, /*locality=*/2);
+    }
+    ahead += stride;
+  }
+};
 
 // Float32 arithmetic, however narrowly the weights are stored.
-template <typename Stored>
+template <typename Stored, int kRowsInTile>
 class FloatDots {
  public:
   using Weight = Stored;
-  static constexpr int kOuts = kRegisters * 3 / 4 / kDotRows;
+  using Input = float;
+  static constexpr int kTileRows = kRowsInTile, kOuts = kRegisters * 3 / 4 / kTileRows;
 
   // Copies the rows into tiles, within which they take turns, a vector at a time.
   FloatDots(const ThreadPool& pool, const Product& p) : ins_(p.ins) {
     static thread_local Scratch scratch;
-    tiles_ = scratch.Reserve<Floats>(CeilDiv(p.rows(), kDotRows) * kDotRows * ins_ / kLanes);
+    tiles_ = scratch.Reserve<Floats>(CeilDiv(p.rows(), kTileRows) * kTileRows * ins_ / kLanes);
     ParallelForRows(pool, p.rows(), ins_, [&](int64_t row) {
-      Floats* place = Tile(row - row % kDotRows) + row % kDotRows;
-      for (int64_t i = 0; i < ins_; i += kLanes, place += kDotRows) *place = Load(p.Row(row) + i);
+      Floats* place = Tile(row - row % kTileRows) + row % kTileRows;
+      for (int64_t i = 0; i < ins_; i += kLanes, place += kTileRows) *place = Load(p.Row(row) + i);
     });
   }
 
   float Scale(int64_t) const { return 1; }
 
-  // Writes sums[out], with a lane for each of the kRows rows from `first` on.
+  // Adds to totals[out][row / 4], with a lane for each of the kRows rows from `first` on.
   template <int kRows>
-  void Multiply(int64_t first, const Weight* const* weights, Prefetcher& prefetcher,
-                FourFloats* totals) const {
+  void Multiply(int64_t first, Streams<Weight, kOuts> streams,
+                FourFloats (*totals)[kTileRows / 4]) const {
     const Floats* x = Tile(first);
-    UNROLLED for (int out = 0; out < kOuts; ++out) totals[out] = FourFloats{};
     for (int64_t start = 0; start < ins_; start += kSpan) {
-      Floats sums[kOuts][kDotRows] = {};
-      for (int64_t i = start; i < std::min(start + kSpan, ins_); i += kLanes, x += kDotRows) {
-        UNROLLED for (int step = 0; step < kPrefetchesPerStep; ++step) prefetcher.Step();
+      Floats sums[kOuts][kTileRows] = {};
+      for (int64_t i = start; i < std::min(start + kSpan, ins_); i += kLanes, x += kTileRows) {
+        if (i % (kCacheLine / sizeof(Weight)) == 0) streams.Prefetch();
         Floats w[kOuts];
-        UNROLLED for (int out = 0; out < kOuts; ++out) w[out] = Load(weights[out] + i);
+        UNROLLED for (int out = 0; out < kOuts; ++out) w[out] = Load(streams.weights[out] + i);
         UNROLLED for (int row = 0; row < kRows; ++row) {
           const Floats inputs = InRegister(x[row]);
           UNROLLED for (int out = 0; out < kOuts; ++out) {
@@ -55,13 +74,13 @@ class FloatDots {
         }
       }
       UNROLLED for (int out = 0; out < kOuts; ++out) {
-        totals[out] += FirstFour(SumEach(sums[out][0], sums[out][1], sums[out][2], sums[out][3]));
+        UNROLLED for (int row = 0; row < kRows; row += 4) {
+          const Floats* four = sums[out] + row;
+          totals[out][row / 4] += FirstFour(SumEach(four[0], four[1], four[2], four[3]));
+        }
       }
     }
   }
-
-  static constexpr int kBytesPerStep = kOuts * kLanes * sizeof(Weight);
-  static constexpr int kPrefetchesPerStep = CeilDiv(kBytesPerStep, kCacheLine);
 
  private:
   Floats* Tile(int64_t first) const { return tiles_ + first * ins_ / kLanes; }
@@ -74,23 +93,23 @@ class FloatDots {
 class ByteDots {
  public:
   using Weight = int8_t;
-  static constexpr int kOuts = kRegisters / 2 / kDotRows;
+  using Input = int8_t;
+  static constexpr int kTileRows = 4, kOuts = kRegisters / 2 / kTileRows;
 
   ByteDots(const ThreadPool& pool, const Product& p) : ins_(p.ins), rows_(pool, p) {}
 
   float Scale(int64_t row) const { return rows_.Scale(row); }
 
   template <int kRows>
-  void Multiply(int64_t first, const Weight* const* weights, Prefetcher& prefetcher,
-                FourFloats* totals) const {
-    const ByteBlock<kDotRows>* block = rows_.Tile(first);
-    Integers sums[kOuts][kDotRows] = {};
+  void Multiply(int64_t first, Streams<Weight, kOuts> streams, FourFloats (*totals)[1]) const {
+    const ByteBlock<kTileRows>* block = rows_.Tile(first);
+    Integers sums[kOuts][kTileRows] = {};
     for (int64_t start = 0; start < ins_; start += kBlock, ++block) {
-      UNROLLED for (int step = 0; step < kPrefetchesPerStep; ++step) prefetcher.Step();
+      streams.Prefetch();
       UNROLLED for (int i = 0; i < kBlock; i += kVectorBytes) {
         Integers w[kOuts];
         UNROLLED for (int out = 0; out < kOuts; ++out) {
-          w[out] = LoadAs<Integers>(weights[out] + start + i) ^ kWeightFlip;
+          w[out] = LoadAs<Integers>(streams.weights[out] + start + i) ^ kWeightFlip;
         }
         UNROLLED for (int row = 0; row < kRows; ++row) {
           const Integers inputs = InRegister(LoadAs<Integers>(block->bytes[row] + i));
@@ -105,61 +124,75 @@ class ByteDots {
     UNROLLED for (int row = 0; row < kRows; ++row) excess[row] = rows_.Excess(first + row);
     UNROLLED for (int out = 0; out < kOuts; ++out) {
       const Integers total = SumEach(sums[out][0], sums[out][1], sums[out][2], sums[out][3]);
-      totals[out] = __builtin_convertvector(FirstFour(total) - excess, FourFloats);
+      totals[out][0] += __builtin_convertvector(FirstFour(total) - excess, FourFloats);
     }
   }
-
-  static constexpr int kBytesPerStep = kOuts * kBlock;
-  static constexpr int kPrefetchesPerStep = CeilDiv(kBytesPerStep, kCacheLine);
 
  private:
   int64_t ins_;
-  ByteRows<kDotRows> rows_;
+  ByteRows<kTileRows> rows_;
 };
 
-// Multiplies up to kRows rows from `first_row` on by a task's outputs.
-template <typename Dots, int kRows = kDotRows>
-[[gnu::noinline, gnu::flatten]] void MultiplyDotTile(const Product& p, const Dots& dots,
-                                                     int64_t first_row, int64_t first_out,
-                                                     Prefetcher& shared_prefetcher) {
-  if constexpr (kRows > 1) {
-    if (p.rows() - first_row < kRows) {
-      return MultiplyDotTile<Dots, kRows - 1>(p, dots, first_row, first_out, shared_prefetcher);
+// kDotTaskOuts outputs of all rows. Each stream is a run of kRun of those outputs.
+template <typename Dots>
+class DotTask {
+ public:
+  DotTask(const Product& p, const Dots& dots, int64_t first_out)
+      : p_(p), dots_(dots), first_out_(first_out), tiles_(CeilDiv(p.rows(), kTileRows)) {}
+
+  // Tiles of rows take turns output by output if L1 holds them all, and otherwise run by run.
+  void Run() {
+    const bool rows_fit = p_.rows() * p_.ins * sizeof(typename Dots::Input) <= kL1Bytes;
+    const int turn = rows_fit ? 1 : kRun;
+    for (int begin = 0; begin < kRun; begin += turn) {
+      for (int64_t tile = 0; tile < tiles_; ++tile) MultiplyTile(tile, begin, begin + turn);
+    }
+    for (int64_t row = 0; row < p_.rows(); ++row) {
+      p_.Finish(row, first_out_, kDotTaskOuts, sums_[row], dots_.Scale(row));
     }
   }
-  Prefetcher prefetcher = shared_prefetcher;  // A copy can stay in registers.
-  float sums[kRows][kDotTaskOuts] = {};
-  for (int64_t out = 0; out < kDotTaskOuts && first_out + out < p.outs; out += Dots::kOuts) {
-    const typename Dots::Weight* weights[Dots::kOuts];
-    UNROLLED for (int j = 0; j < Dots::kOuts; ++j) {
-      weights[j] = p.WeightsOf<typename Dots::Weight>(first_out + out + j);
+
+ private:
+  using Weight = typename Dots::Weight;
+  static constexpr int kTileRows = Dots::kTileRows, kOuts = Dots::kOuts;
+  static constexpr int kRun = kDotTaskOuts / kOuts;
+
+  // Multiplies up to kRows rows of a tile by the outputs from `begin` to `end` of each run.
+  template <int kRows = kTileRows>
+  [[gnu::noinline, gnu::flatten]] void MultiplyTile(int64_t tile, int begin, int end) {
+    const int64_t first_row = tile * kTileRows;
+    if constexpr (constexpr int kFewer = kRows - kTileRows / 4; kFewer > 0) {
+      if (p_.rows() - first_row <= kFewer) return MultiplyTile<kFewer>(tile, begin, end);
     }
-    FourFloats totals[Dots::kOuts];
-    dots.template Multiply<kRows>(first_row, weights, prefetcher, totals);
-    UNROLLED for (int row = 0; row < kRows; ++row) {
-      UNROLLED for (int j = 0; j < Dots::kOuts; ++j) sums[row][out + j] = totals[j][row];
+    // Each tile fetches its share of the next turn's weights, so that memory works at an even pace.
+    const int64_t bytes = p_.ins * sizeof(Weight), next = end < kRun ? end : kDotTaskOuts;
+    Streams<Weight, kOuts> streams{.ahead = (next - begin) * bytes + tile * bytes / tiles_,
+                                   .stride = CeilDiv(kCacheLine, tiles_)};
+    for (int out = begin; out < end; ++out) {
+      UNROLLED for (int j = 0; j < kOuts; ++j) {
+        streams.weights[j] = p_.WeightsOf<Weight>(first_out_ + j * kRun + out);
+      }
+      FourFloats totals[kOuts][kTileRows / 4] = {};
+      dots_.template Multiply<kRows>(first_row, streams, totals);
+      UNROLLED for (int row = 0; row < kRows; ++row) {
+        UNROLLED for (int j = 0; j < kOuts; ++j) {
+          sums_[first_row + row][j * kRun + out] = totals[j][row / 4][row % 4];
+        }
+      }
     }
   }
-  shared_prefetcher = prefetcher;
-  for (int row = 0; row < kRows; ++row) {
-    p.Finish(first_row + row, first_out, kDotTaskOuts, sums[row], dots.Scale(first_row + row));
-  }
-}
+
+  const Product& p_;
+  const Dots& dots_;
+  const int64_t first_out_, tiles_;
+  float sums_[kMostDotRows][kDotTaskOuts];
+};
 
 template <typename Dots>
 void MultiplyByDots(const ThreadPool& pool, const Product& p) {
   const Dots dots(pool, p);
-  // All tiles of rows together prefetch as many weights as one of them reads.
-  const int64_t tiles = CeilDiv(p.rows(), kDotRows);
-  const int64_t stride = CeilDiv(Dots::kBytesPerStep, tiles * Dots::kPrefetchesPerStep);
-  ParallelFor(pool, CeilDiv(p.outs, kDotTaskOuts), [&](int64_t task) {
-    const int64_t first_out = task * kDotTaskOuts;
-    const auto* next = p.WeightsOf<typename Dots::Weight>(first_out + kDotTaskOuts);
-    Prefetcher prefetcher{reinterpret_cast<const char*>(next), stride};
-    for (int64_t row = 0; row < p.rows(); row += kDotRows) {
-      MultiplyDotTile(p, dots, row, first_out, prefetcher);
-    }
-  });
+  ParallelFor(pool, CeilDiv(p.outs, kDotTaskOuts),
+              [&](int64_t task) { DotTask<Dots>(p, dots, task * kDotTaskOuts).Run(); });
 }
 
 }  // namespace jaxbart

@@ -13,7 +13,9 @@
 namespace jaxbart {
 
 // Fewer rows would not repay the making of panels.
-constexpr int kLeastInt8PanelRows = 32, kLeastFloatPanelRows = 48;
+constexpr int kLeastInt8PanelRows = 32, kLeastFloatPanelRows = kMostDotRows;
+// A taller tile widens each weight less often, where there are registers for it.
+constexpr int kTallTileRows = kRegisters / 4;
 
 // Multiplies those of `rows` rows that are `live`. The others cost nothing and come out as zeros.
 template <typename Weight>
@@ -28,7 +30,8 @@ void Linear(const ThreadPool& pool, Product p, const bool* live, int64_t rows) {
     else MultiplyByDots<ByteDots>(pool, p);
   } else {
     if (p.rows() >= kLeastFloatPanelRows) MultiplyByFloatPanels<Weight>(pool, p);
-    else MultiplyByDots<FloatDots<Weight>>(pool, p);
+    else if (p.rows() > 4) MultiplyByDots<FloatDots<Weight, kTallTileRows>>(pool, p);
+    else MultiplyByDots<FloatDots<Weight, 4>>(pool, p);
   }
 }
 
