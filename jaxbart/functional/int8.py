@@ -44,10 +44,14 @@ def rotate(x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
     power of two that does.
     """
     size = math.gcd(x.shape[-1], ROTATION_BLOCK)
-    index = np.arange(size)
-    hadamard = (-1.0) ** np.bitwise_count(index[:, None] & index) / math.sqrt(size)
     blocks = x.reshape(-1, size)
-    return jnp.dot(blocks, np.float32(hadamard), precision=lax.Precision.HIGHEST).reshape(x.shape)
+    return jnp.dot(blocks, hadamard(size), precision=lax.Precision.HIGHEST).reshape(x.shape)
+
+
+def hadamard(size: int) -> Float[np.ndarray, "size size"]:
+    index = np.arange(size)
+    signs = (-1.0) ** np.bitwise_count(index[:, None] & index)
+    return (signs / math.sqrt(size)).astype(np.float32)
 
 
 def quantize(matrix: Float[Array, "*rows width"]) -> Int8Matrix:

@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -19,6 +19,7 @@ from jaxbart.functional.int8 import RotatedMatrix
 from jaxbart.functional.params import Params
 from jaxbart.host import require_memory
 from jaxbart.hub.family import Family, Stored
+from jaxbart.hub.large_inputs import norms_before, round_again
 from jaxbart.hub.tensors import Tensors
 
 _ALIGNMENT = 64
@@ -42,17 +43,21 @@ def load_params(
     if compact and precision == "float32":
         with suppress(_NotFloat16Error):
             return build_params(layout, "float16", read)
-    return build_params(layout, precision, read)
+    norms = norms_before(layout, config) if precision == "int8" else ()
+    return build_params(layout, precision, read, {weight: next(read(x)) for weight, x in norms})
 
 
 def build_params(
-    layout: Any, weight_type: str, read: Callable[[Stored], Iterable[np.ndarray]]
+    layout: Any,
+    weight_type: str,
+    read: Callable[[Stored], Iterable[np.ndarray]],
+    norm_scales: Mapping[Stored, np.ndarray] | None = None,
 ) -> Params:
     """Fill `layout` with the float32 parts that `read` gives for each parameter.
 
     `read` is called from several threads. All parameters share one allocation. Being large, it gets
     huge pages, which load and stream faster, and JAX on a CPU adopts its aligned pieces without a
-    copy.
+    copy. `norm_scales` guide the rounding of the int8 weights that they are given for.
     """
     leaves, structure = jax.tree.flatten(layout)
     dtypes = [np.dtype(weight_type if stored.is_weight else "float32") for stored in leaves]
@@ -69,19 +74,29 @@ def build_params(
         arrays.append(values)
 
     narrower = Narrower()
+
+    def fill(job: tuple[Stored, Any]) -> None:
+        stored, whole = job
+        _fill(whole, read(stored), narrower, (norm_scales or {}).get(stored))
+
     # The largest first, while the allocation is still untouched and so takes no memory.
     jobs = sorted(zip(leaves, arrays, strict=True), key=lambda job: -math.prod(job[0].shape))
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
-        list(pool.map(lambda job: _fill(job[1], read(job[0]), narrower), jobs))
+        list(pool.map(fill, jobs))
     return cast(Params, jax.device_put(jax.tree.unflatten(structure, arrays)))
 
 
-def _fill(whole: Any, parts: Iterable[np.ndarray], narrower: Narrower) -> None:
+def _fill(
+    whole: Any, parts: Iterable[np.ndarray], narrower: Narrower, norm_scale: np.ndarray | None
+) -> None:
     row = 0
     for part in parts:
         place = slice(row, row := row + len(part))
         if isinstance(whole, RotatedMatrix):
-            narrower.to_rotated_int8(part, *(np.asarray(array[place]) for array in whole))
+            values, scale = (np.asarray(array[place]) for array in whole)
+            narrower.to_rotated_int8(part, values, scale)
+            if norm_scale is not None:
+                round_again(part, norm_scale, values, scale)
         elif whole.dtype != np.float16:
             whole[place] = part
         elif not narrower.to_float16(part, whole[place]):
