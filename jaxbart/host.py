@@ -23,11 +23,15 @@ def cpu_features() -> set[str]:
     return set((facts.get("flags") or facts.get("Features", "")).split())
 
 
+def physical_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def require_memory(needed: int, device: Any, subject: str, remedy: str) -> None:
     """Refuse what plainly cannot fit on a JAX device, or with None in the host's memory."""
     available = ((device and device.memory_stats()) or {}).get("bytes_limit")
     if available is None and hasattr(os, "sysconf"):
-        available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        available = physical_memory()
     if available and needed > available:
         raise JaxbartError(
             f"{subject} needs over {needed / 1e9:,.0f} GB, and the device has "

@@ -2,6 +2,7 @@ import platform
 import subprocess
 import sys
 
+import jax
 import pytest
 
 from jaxbart import allocator
@@ -42,3 +43,13 @@ def test_an_accelerators_host_is_left_alone(monkeypatch, platforms, expected):
     if not expected:
         allocator.reuse_freed_memory.__wrapped__()
         assert not calls
+
+
+def test_a_slow_compile_is_followed_by_a_release_and_a_quick_one_is_not(monkeypatch):
+    releases = []
+    monkeypatch.setattr(allocator, "release_freed_memory", lambda: releases.append(True))
+    allocator.release_after_compiling()
+    for seconds, expected in ((1e9, 0), (0, 1)):
+        monkeypatch.setattr(allocator, "_SLOW_COMPILE_SECONDS", seconds)
+        jax.jit(lambda x: x + 1).lower(1.0).compile()
+        assert len(releases) == expected

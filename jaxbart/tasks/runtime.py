@@ -6,6 +6,7 @@ from typing import Any, get_args
 
 import jax
 
+from jaxbart.allocator import release_after_compiling, release_freed_memory
 from jaxbart.backends import reads_float16
 from jaxbart.config import Head, Precision
 from jaxbart.engine.scheduler import Engine
@@ -59,6 +60,8 @@ class Runtime:
             found = read_checkpoint(
                 model, revision, precision, subfolder=subfolder, compact=compact
             )
+        release_freed_memory()
+        release_after_compiling()
         return Runtime(found, sharding)
 
     @property
