@@ -1,6 +1,6 @@
 """Sinusoidal against rotary positions on Multi30k, through replaced modules, with three seeds each.
 
-python -m experiments.positions DATA_FOLDER --steps 800
+python -m experiments.positions DATA_FOLDER --steps 400
 """
 
 from dataclasses import replace
@@ -65,7 +65,7 @@ def measure(model: jaxbart.Model, valid: list[Any], test: list[Any]) -> dict[str
 
 def main() -> None:
     parser = parser_for(__doc__, "positions")
-    parser.add_argument("--steps", type=int, default=800, help="the budget of each of the six runs")
+    parser.add_argument("--steps", type=int, default=400, help="the budget of each of the six runs")
     parser.add_argument("--rows", type=int, help="use only this many of each file, for a trial")
     parser.add_argument("--width", type=int, default=256)
     parser.add_argument("--layers", type=int, default=3, help="on each side")
