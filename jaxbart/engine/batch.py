@@ -37,6 +37,9 @@ class SlotBatch:
                 source_room=shape.source_room,
             )
         self._state = replica.commit(state)
+        if replica.profile.branches_are_cheap:
+            # Compiling the largest program takes the least memory before any encoder has run.
+            self._advance(passes=0)
 
     @property
     def tickets(self) -> list[Ticket]:
@@ -65,19 +68,11 @@ class SlotBatch:
         self._admit_newcomers()
         if not self.tickets:
             return
-        replica, profile = self.replica, self.replica.profile
+        profile = self.replica.profile
         passes = min(max(profile.rows_per_round // self._rows, 1), profile.most_passes)
         if any(ticket.request.stream for ticket in self.tickets):
             passes = 1
-        self._state, self._round = programs.advance(
-            replica.params,
-            replica.backend,
-            self._state,
-            np.array([ticket is not None for ticket in self._slots]),
-            np.int32(passes),
-            config=replica.config,
-            fixed_passes=None if profile.branches_are_cheap else passes,
-        )
+        self._round = self._advance(passes)
 
     def collect(self) -> None:
         """Wait for the round, and settle the tickets that it finished."""
@@ -91,6 +86,19 @@ class SlotBatch:
             elif ticket.request.stream and (length := running.lengths[slot, 0]):
                 ticket.log_probs = running.log_probs[slot, 0, :length].tolist()
                 ticket.tokens = running.tokens[slot, 0, :length].tolist()
+
+    def _advance(self, passes: int) -> programs.Progress:
+        replica = self.replica
+        self._state, progress = programs.advance(
+            replica.params,
+            replica.backend,
+            self._state,
+            np.array([ticket is not None for ticket in self._slots]),
+            np.int32(passes),
+            config=replica.config,
+            fixed_passes=None if replica.profile.branches_are_cheap else passes,
+        )
+        return progress
 
     def _admit_newcomers(self) -> None:
         """In groups of similar length, so that little is padding."""
