@@ -33,6 +33,7 @@ from jaxbart.tokenize.tokenizer_files import read_tokenizer
 
 PEERS = ["transformers", "ctranslate2"]
 WIDE = "jaxbart, 32-bit weights"
+OPENING = ", up to the first token"
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -60,29 +61,29 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def first_token(engine: Engine, texts: list[str], beams: int, batch_size: int) -> Reply:
-    """The encoder and one step, the second time. It counts the first time's compiling too."""
+    """The encoder and one step."""
     # Ending at the forced first token keeps the shapes, and so the programs, of a full run.
     stop = {"eos_token_id": 0} if engine.name == "jaxbart" else {"max_length": 2}
-    cold, warm = (
-        engine.summarize(texts, batch_size, num_beams=beams, min_length=0, **stop) for _ in range(2)
-    )
-    return cold._replace(seconds=warm.warm_seconds + cold.compile_seconds)
+    return engine.summarize(texts, batch_size, num_beams=beams, min_length=0, **stop)
 
 
-def figures(opening: Reply, rounds: list[Reply]) -> dict[str, Any]:
+def figures(warm_up: Reply, rounds: list[Reply], openings: list[Reply]) -> dict[str, Any]:
     last, seconds = rounds[-1], statistics.median(reply.seconds for reply in rounds)
     articles, later_tokens = len(last.outputs), last.tokens - len(last.outputs)
-    return {
+    found = {
         "version": last.version,
         "tokens/s": last.tokens / seconds,
         "articles/s": articles / seconds,
         "seconds by round": [reply.seconds for reply in rounds],
         "tokens per summary": last.tokens / articles,
-        "encoder and first step s": opening.warm_seconds / articles,
-        "later steps, ms per token": 1e3 * (seconds - opening.warm_seconds) / later_tokens,
-        "compile s": opening.compile_seconds + sum(reply.compile_seconds for reply in rounds),
+        "compile s": sum(reply.compile_seconds for reply in (warm_up, *rounds)),
         "peak memory GB": last.peak_memory_bytes / 1e9,
     }
+    if openings:
+        opening = statistics.median(reply.warm_seconds for reply in openings)
+        found["encoder and first step s"] = opening / articles
+        found["later steps, ms per token"] = 1e3 * (seconds - opening) / later_tokens
+    return found
 
 
 def entrants(arguments: argparse.Namespace) -> dict[str, Callable[[], Engine]]:
@@ -101,21 +102,21 @@ def entrants(arguments: argparse.Namespace) -> dict[str, Callable[[], Engine]]:
 def measure(texts: list[str], arguments: argparse.Namespace) -> Table:
     beams, batch = arguments.num_beams, arguments.batch_size
     with loaded(entrants(arguments)) as engines:
-        # This also warms each engine up.
-        openings = {name: first_token(x, texts, beams, batch) for name, x in engines.items()}
-        runs = {
-            name: partial(x.summarize, batch_size=batch, num_beams=beams)
-            for name, x in engines.items()
-        }
-        rounds = take_turns(runs, [texts] * arguments.rounds)
+        warm_ups = {name: first_token(x, texts, beams, batch) for name, x in engines.items()}
+        runs: dict[str, Callable[[list[str]], Reply]] = {}
+        for name, engine in engines.items():
+            runs[name] = partial(engine.summarize, batch_size=batch, num_beams=beams)
+            if name in ("jaxbart", WIDE):
+                runs[name + OPENING] = partial(first_token, engine, beams=beams, batch_size=batch)
+        turns = take_turns(runs, [texts] * arguments.rounds)
 
-    table = {name: figures(openings[name], rounds[name]) for name in engines}
+    table = {x: figures(warm_ups[x], turns[x], turns.get(x + OPENING, [])) for x in engines}
     for name, column in table.items():
         column["jaxbart's speed-up"] = table["jaxbart"]["tokens/s"] / column["tokens/s"]
         if WIDE in table and name not in ("jaxbart", WIDE):
             column["the same with 32-bit weights"] = table[WIDE]["tokens/s"] / column["tokens/s"]
         if "transformers" in table:
-            column |= agreement(rounds[name][-1].outputs, rounds["transformers"][-1].outputs)
+            column |= agreement(turns[name][-1].outputs, turns["transformers"][-1].outputs)
     return table
 
 

@@ -35,13 +35,13 @@ class Limits(NamedTuple):
         }
 
     def encoder_seconds(self, config: Config, lengths: Sequence[int], precision: str) -> float:
-        """For the mean source, with its keys and values. Attention is float32 in any precision."""
+        """For the mean source, with its keys and values, if every product is in `precision`."""
         width, tokens = config.d_model, np.array(lengths, float)
         per_token = config.encoder_layers * (4 * width + 2 * config.encoder_ffn_dim) * width
         per_token += config.decoder_layers * 2 * width**2
         rate = self.byte_products if precision == "int8" else self.float_products
         attention = config.encoder_layers * 2 * width * tokens**2
-        return float(np.mean(per_token * tokens / rate + attention / self.float_products))
+        return float(np.mean(per_token * tokens + attention) / rate)
 
     def token_seconds(
         self, config: Config, lengths: Sequence[int], weight_bytes: int, batch: int

@@ -24,7 +24,8 @@ def test_the_worker_reports_what_the_model_generates():
 def test_figures_use_the_median_round():
     outputs = [{"tokens": [1] * 11}] * 2
     rounds = [Reply(outputs, seconds, 10**9, 0.0, "1") for seconds in (9.0, 4.0, 3.0)]
-    measured = compare.figures(Reply(outputs, 3.0, 0, 1.0, "1"), rounds)
+    openings = [Reply(outputs, seconds, 0, 0.0, "1") for seconds in (7.0, 2.0, 1.0)]
+    measured = compare.figures(Reply(outputs, 3.0, 0, 1.0, "1"), rounds, openings)
     assert (measured["tokens/s"], measured["encoder and first step s"]) == (5.5, 1)
     assert measured["later steps, ms per token"] == 100
 
@@ -63,7 +64,7 @@ def test_the_least_times_count_barts_products_and_bytes():
     config, limits = Config.preset("bart-large"), Limits(1e9, 4e9, 1e9)
     products, attention = 12 * (4 + 8 + 2) * 1024**2 * 100, 12 * 2 * 1024 * 100**2
     least = limits.encoder_seconds(config, [100], "int8")
-    assert least == pytest.approx((products / 4 + attention) / 1e9)
+    assert least == pytest.approx((products + attention) / 4e9)
     weights, memory = 12 * (6 + 8) * 1024**2 + 1024 * config.vocab_size, 12 * 2 * 1024 * 100
     assert limits.token_seconds(config, [50, 150], 2, 8) == (weights * 2 / 8 + memory * 4) / 1e9
 
