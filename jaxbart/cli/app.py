@@ -1,5 +1,7 @@
 """The `jaxbart` command. JAX is imported only once there is work, so help and errors are quick."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -68,6 +70,7 @@ def _root(
 def main() -> None:
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     notices.show_log()
+    atexit.register(gc.freeze)  # Or Python searches all of JAX's objects for cycles as it exits.
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     if sys.argv[1:] == ["--help"]:
         app.rich_markup_mode = None  # Rich is slow to import, and this page has no panels to draw.
