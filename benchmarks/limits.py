@@ -18,6 +18,7 @@ from jaxbart.config import Config
 
 _TURNS = 2_000_000
 _UNCACHED_BYTES = 2**30
+_SAMPLES = 100  # Some seconds of them, since a shared machine has slow spells.
 
 
 class Limits(NamedTuple):
@@ -68,17 +69,16 @@ def measure_limits() -> Limits | None:
         function.restype = ctypes.c_int64
     parts = np.ones((THREADS, _UNCACHED_BYTES // THREADS // 64 * 64), np.uint8)
     turns, size = ctypes.c_int64(_TURNS), ctypes.c_int64(parts.shape[1])
-    return Limits(
-        _best_rate(lambda _: peaks.multiply_floats(turns)),
-        _best_rate(lambda _: peaks.multiply_bytes(turns)),
-        _best_rate(lambda thread: peaks.read_memory(parts[thread].ctypes, size)),
-    )
-
-
-def _best_rate(work: Callable[[int], int]) -> float:
-    rates = []
+    works: list[Callable[[int], int]] = [
+        lambda _: peaks.multiply_floats(turns),
+        lambda _: peaks.multiply_bytes(turns),
+        lambda thread: peaks.read_memory(parts[thread].ctypes, size),
+    ]
     with ThreadPoolExecutor(THREADS) as pool:
-        for _ in range(10):
-            start = time.perf_counter()
-            rates.append(sum(pool.map(work, range(THREADS))) / (time.perf_counter() - start))
-    return max(rates)
+        samples = [[_rate(pool, work) for work in works] for _ in range(_SAMPLES)]
+    return Limits(*np.max(samples, axis=0).tolist())
+
+
+def _rate(pool: ThreadPoolExecutor, work: Callable[[int], int]) -> float:
+    start = time.perf_counter()
+    return sum(pool.map(work, range(THREADS))) / (time.perf_counter() - start)
