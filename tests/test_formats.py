@@ -1,4 +1,4 @@
-"""What release d60e39d stored opens and resumes: fixtures/make_formats.py."""
+"""What releases d60e39d and 1992476 stored opens and resumes: fixtures/make_formats.py."""
 
 import json
 import shutil
@@ -12,16 +12,28 @@ import jaxbart
 from jaxbart import JaxbartError
 from jaxbart.training import train
 from jaxbart.training.run.folder import Run
-from tests.fixtures.make_formats import FIRST_MODEL, JOB, PAIRS, SAME_AS_FIRST, TEXTS, new_module
+from tests.fixtures.make_formats import (
+    FIRST_MODEL,
+    JOB,
+    PAIRS,
+    SAME_AS_FIRST,
+    TEXT_JOB,
+    TEXTS,
+    new_module,
+)
 from tests.support import FIXTURES, reference, write_rows
 from tests.training.runs import metrics
 
 EXPECTED = reference("formats/2/expected.json")
 
 
+version_3 = pytest.mark.parametrize("stored", ["3"], indirect=True)
+
+
 @pytest.fixture(autouse=True)
-def stored(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(FIXTURES / "formats" / "2", tmp_path / "stored"))
+def stored(request, tmp_path, monkeypatch):
+    version = getattr(request, "param", "2")
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "formats" / version, tmp_path / "stored"))
     shutil.copytree(FIRST_MODEL, "model")
     for settings in Path("run").rglob("tokenizer_config.json"):
         for name in SAME_AS_FIRST:
@@ -52,3 +64,18 @@ def test_a_killed_job_keeps_its_rows_and_runs_the_mended_and_the_missing_one(inv
     invoke(*JOB[:-1], "--output=fresh.jsonl")
     fresh = map(json.loads, Path("fresh.jsonl").read_text().splitlines())
     assert [json.loads(x)["score"] for x in after] == pytest.approx([x["score"] for x in fresh])
+
+
+@version_3
+def test_a_mixture_with_muon_resumes_to_the_same_losses():
+    assert list(metrics(Path())) == [1, 2]
+    train(Run("run").recipe())
+    expected = reference("formats/3/expected.json")["losses"]
+    assert_allclose(list(metrics(Path()).values()), expected, atol=2e-3)
+
+
+@version_3
+def test_a_finished_job_over_a_text_file_is_still_finished(invoke):
+    before = Path("out.txt").read_bytes()
+    invoke(*TEXT_JOB)
+    assert Path("out.txt").read_bytes() == before

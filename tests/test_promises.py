@@ -5,7 +5,7 @@ import pytest
 from tests.fixtures import make_promises
 from tests.support import ROOT, python, reference
 
-RELEASES = {name: reference(f"promises/{name}.json") for name in ["0e72888", "d60e39d"]}
+RELEASES = {name: reference(f"promises/{name}.json") for name in ["0e72888", "d60e39d", "1992476"]}
 # The changelog gives the upgrade step for each.
 CHANGED = ("Options.lanes", "BlockSpec.normalize", "as_network", "nn.Embedding.__call__")
 releases = pytest.mark.parametrize("release", sorted(RELEASES))
