@@ -1,6 +1,7 @@
 """A whole checkpoint folder: weights, settings and tokenizer, read and written."""
 
 import os
+import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,15 +17,20 @@ from jaxbart.hub.adapters import ADAPTER_CONFIG, Adapter
 from jaxbart.hub.families import family_that_holds
 from jaxbart.hub.family import NATIVE, Family
 from jaxbart.hub.fitting import fit_config, name_tied_copies
-from jaxbart.hub.locate import locate
-from jaxbart.hub.sentence_transformers import MODULES_FILE, read_embedding, transformer_folder
+from jaxbart.hub.locate import find_files
+from jaxbart.hub.sentence_transformers import (
+    MODULES_FILE,
+    Embedding,
+    read_embedding,
+    transformer_folder,
+)
 from jaxbart.hub.settings import Settings, read_settings, write_settings
 from jaxbart.hub.tensors import Tensors
 from jaxbart.hub.weight_files import WEIGHTS_FILE, has_weights
 from jaxbart.hub.weights import load_params
-from jaxbart.storage import require_unused, whole_or_absent
+from jaxbart.storage import read_json_object, require_unused, whole_or_absent
 from jaxbart.tokenize.tokenizer import Tokenizer
-from jaxbart.tokenize.tokenizer_files import TOKENIZER_FILES, read_tokenizer
+from jaxbart.tokenize.tokenizer_files import VOCABULARY_FILES, read_tokenizer
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,7 @@ class _Folders:
     own: Path
     base: Path
     adapter: Adapter | None
+    unchecked: frozenset[Path]  # The base's files that are not cached, and may yet exist.
 
     def that_has(self, *names: str) -> Path:
         own = transformer_folder(self.own)
@@ -64,14 +71,29 @@ def read_checkpoint(
     folders = _find(model, revision, subfolder, weights=True)
     settings = _settings(folders)
     family, config = settings.family, settings.config
-    tokenizer = read_tokenizer(folders.that_has(*TOKENIZER_FILES), family.model_type)
+    vocabulary, own = folders.that_has(*VOCABULARY_FILES), transformer_folder(folders.own)
+    tokenizer = read_tokenizer(vocabulary, family.model_type, changes=own)
     with_modules = folders.own if (folders.own / MODULES_FILE).exists() else folders.base
     embedding = read_embedding(with_modules, config.d_model)
+    if with_modules / MODULES_FILE in folders.unchecked:
+        embedding = Embedding(fault=_unchecked(model, MODULES_FILE, "pooling"))
+    defaults = folders.that_has("generation_config.json") / "generation_config.json"
+    if config.head == "language" and defaults in folders.unchecked:
+        warnings.warn(_unchecked(model, defaults.name, "decoding options"), stacklevel=1)
 
     tensors = _tensors(folders, family, config)
     config = fit_config(tensors, family, config)
+    with blamed_on(str(path := folders.that_has("config.json") / "config.json")):
+        family.check_head(read_json_object(path), config)
     params = load_params(tensors, family, config, precision, compact=compact)
     return Checkpoint(params, replace(settings, config=config, embedding=embedding), tokenizer)
+
+
+def _unchecked(model: str | os.PathLike[str], file: str, decided: str) -> str:
+    return (
+        f"The cache has no {file} for {os.fspath(model)}, which would set its {decided}, and the "
+        "Hub cannot be asked whether there is one; load it once with the Hub in reach."
+    )
 
 
 def read_config(
@@ -84,14 +106,13 @@ def read_config(
 def _find(
     model: str | os.PathLike[str], revision: str | None, subfolder: str | None, *, weights: bool
 ) -> _Folders:
-    folder = locate(model, revision, subfolder=subfolder, weights=weights)
-    if not (folder / ADAPTER_CONFIG).exists():
-        return _Folders(folder, folder, None)
-    adapter = Adapter(folder)
-    if has_weights(folder):
-        return _Folders(folder, folder, adapter)
+    folder, unchecked = find_files(model, revision, subfolder, weights)
+    adapter = Adapter(folder) if (folder / ADAPTER_CONFIG).exists() else None
+    if adapter is None or has_weights(folder):
+        return _Folders(folder, folder, adapter, unchecked)
     with blamed_on(f"{os.fspath(model)} is an adapter, and needs its base model"):
-        return _Folders(folder, locate(*adapter.base, weights=weights), adapter)
+        base, unchecked = find_files(*adapter.base, None, weights)
+    return _Folders(folder, base, adapter, unchecked)
 
 
 def _settings(folders: _Folders) -> Settings:

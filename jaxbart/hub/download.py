@@ -3,12 +3,16 @@
 Every file is asked for by name, since some mirrors of the Hub cannot list a repository.
 """
 
+import json
 import logging
+import secrets
+import warnings
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
@@ -30,9 +34,19 @@ _SMALL_FILES = (
 )
 # A tokenizer.json holds the same, so a checkpoint opens without these.
 _VOCABULARIES = (".txt", ".model", "vocab.json")
+# Without one of these, a model still loads, and gives other results.
+_DECIDING_FILES = (MODULES_FILE, "generation_config.json", "tokenizer_config.json")
 _PARALLEL_REQUESTS = 16
+_RECORD_VERSION = 2  # Version 1 recorded a refusal as a file that does not exist.
 
 _log = logging.getLogger("jaxbart")
+
+
+class Located(NamedTuple):
+    """A checkpoint's folder, and the files in it that the Hub could not be asked about."""
+
+    folder: Path
+    unchecked: frozenset[Path] = frozenset()
 
 
 class _LateProgress(tqdm):
@@ -52,15 +66,22 @@ class _Snapshot:
     Attributes:
         outage: why the Hub cannot be asked, if it cannot. Then only the cache is used.
         sizes: the bytes of each file that was asked for, or None if the commit lacks it.
+        refused: the files for which a mirror gave 403, as a bucket does for those that it lacks.
+            That proves nothing, so they are asked for again at each load.
+        unchecked: the files that have no answer at all, because of the outage.
     """
 
     def __init__(self, name: str, folder: Path, outage: Exception | None) -> None:
         self.name, self.folder, self.outage = name, folder, outage
         self._record = folder.parents[1] / ".jaxbart" / f"{folder.name}.json"
-        self._recorded: dict[str, int | None] = {}
-        with suppress(JaxbartError, KeyError):
-            self._recorded = read_json_object(self._record)["sizes"]
-        self.sizes = dict(self._recorded)
+        self._recorded: dict[str, Any] = {"sizes": {}, "refused": []}
+        with suppress(JaxbartError):
+            self._recorded |= read_json_object(self._record)
+        self.sizes: dict[str, int | None] = dict(self._recorded["sizes"])
+        if self._recorded.get(VERSION_KEY) == 1 and not outage:
+            self.sizes = {file: size for file, size in self.sizes.items() if size is not None}
+        self.refused: set[str] = set(self._recorded["refused"] if outage else ())
+        self.unchecked: set[str] = set()
 
     def has_cached(self, file: str) -> bool:
         return (self.folder / file).exists()
@@ -68,9 +89,13 @@ class _Snapshot:
     def existing(self, files: Iterable[str]) -> list[str]:
         """Those of `files` that the commit is known to have."""
         files = list(dict.fromkeys(files))
-        if not self.outage and (unknown := [file for file in files if file not in self.sizes]):
-            with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
-                self.sizes |= zip(unknown, pool.map(self._ask_size, unknown), strict=True)
+        unknown = [file for file in files if file not in self.sizes and file not in self.refused]
+        if self.outage:
+            self.unchecked.update(x for x in unknown if not self._is_known_to_the_cache(x))
+        elif unknown:
+            self._ask(unknown)
+            if doubtful := [x for x in unknown if x in self.refused and not self.has_cached(x)]:
+                self._ask_again(doubtful)
         return [file for file in files if self.sizes.get(file) is not None or self.has_cached(file)]
 
     def fetch(self, file: str) -> bool:
@@ -80,21 +105,54 @@ class _Snapshot:
         return self.has_cached(file)
 
     def keep_answers(self) -> None:
-        if self.sizes != self._recorded:
+        record = {
+            VERSION_KEY: _RECORD_VERSION,
+            "sizes": self.sizes,
+            "refused": sorted(self.refused),
+        }
+        if record != self._recorded and not self.outage:
             with suppress(JaxbartError):  # A read-only cache just asks again.
-                write_json(self._record, {VERSION_KEY: 1, "sizes": self.sizes})
+                write_json(self._record, record)
 
-    def _ask_size(self, file: str) -> int | None:
+    def _is_known_to_the_cache(self, file: str) -> bool:
+        """Whether the Hub's client has the file, or has noted that it does not exist."""
+        found = huggingface_hub.try_to_load_from_cache(self.name, file, revision=self.folder.name)
+        return found is not None
+
+    def _ask(self, files: list[str]) -> None:
+        with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+            for file, (status, size) in zip(files, pool.map(self._head, files), strict=True):
+                if status == 403:
+                    self.refused.add(file)
+                else:
+                    self.refused.discard(file)
+                    self.sizes[file] = size
+
+    def _ask_again(self, files: list[str]) -> None:
+        self._ask(files)
+        if (still := sorted(self.refused.intersection(files))) and not self._is_bucket:
+            raise JaxbartError(
+                f"The Hub or its mirror refused {still[0]} of {self.name} (403), which may exist; "
+                "check your access to it, then run this again."
+            )
+
+    @cached_property
+    def _is_bucket(self) -> bool:
+        """Whether it also refuses a file that cannot exist."""
+        return self._head(f"{secrets.token_hex(8)}.json")[0] == 403
+
+    def _head(self, file: str) -> tuple[int | None, int | None]:
+        """The status of the answer, and the file's size if it is served."""
         url = huggingface_hub.hf_hub_url(self.name, file, revision=self.folder.name)
         try:
-            return huggingface_hub.get_hf_file_metadata(url, retry_on_errors=True).size or 0
+            return 200, huggingface_hub.get_hf_file_metadata(url, retry_on_errors=True).size or 0
         except hub_errors.HfHubHTTPError as error:
             if _means_no_such_file(error):
-                return None
+                return _status(error), None
             raise
 
 
-def download(name: str, revision: str | None, inside: PurePosixPath, *, weights: bool) -> Path:
+def download(name: str, revision: str | None, inside: PurePosixPath, *, weights: bool) -> Located:
     """The cached folder `inside` the repository `name`, once it has all that will be read."""
     label = repr(name) if revision is None else f"{name!r} at revision {revision!r}"
     try:
@@ -117,7 +175,15 @@ def download(name: str, revision: str | None, inside: PurePosixPath, *, weights:
             f"The download of {label} is incomplete, and lacks {', '.join(missing)}; "
             + _remedy(snapshot.outage)
         )
-    return snapshot.folder / inside
+    refused = (x for x in snapshot.refused if not snapshot.has_cached(x))
+    if doubtful := sorted(x for x in refused if PurePosixPath(x).name in _DECIDING_FILES):
+        warnings.warn(
+            f"The mirror refuses {', '.join(doubtful)} of {label}, as it refuses any file that it "
+            "lacks, so the model is taken to have none.",
+            stacklevel=1,
+        )
+    unchecked = frozenset(snapshot.folder / file for file in snapshot.unchecked)
+    return Located(snapshot.folder / inside, unchecked)
 
 
 def _open_snapshot(name: str, revision: str | None, inside: PurePosixPath) -> _Snapshot:
@@ -200,7 +266,15 @@ def _fetch_all(snapshot: _Snapshot, files: list[str]) -> list[str]:
 
 
 def _download_file(name: str, file: str, revision: str | None) -> str:
-    return huggingface_hub.hf_hub_download(name, file, revision=revision, tqdm_class=_LateProgress)
+    path = huggingface_hub.hf_hub_download(name, file, revision=revision, tqdm_class=_LateProgress)
+    try:
+        if file.endswith(".json"):
+            json.loads(Path(path).read_bytes())
+    except (ValueError, RecursionError):  # A proxy's error page must not stay in the cache.
+        for stored in (Path(path).resolve(), Path(path)):
+            stored.unlink(missing_ok=True)
+        raise OSError(f"what came as {file} is not JSON") from None
+    return path
 
 
 def _means_no_such_file(error: Exception) -> bool:

@@ -166,6 +166,9 @@ class Family:
             settings |= dict.fromkeys(same, stored["num_attention_heads"])
         return {key: stored.get(key, True) for key in _TYING_KEYS} | settings
 
+    def check_head(self, stored: Mapping[str, Any], config: Config) -> None:
+        """Refuse keys that only a head reads. Only the tensors show whether there is one."""
+
     def write_config(self, config: Config) -> dict[str, Any]:
         """The nearest config.json. Only reading it back tells whether the family fits."""
         stored = {

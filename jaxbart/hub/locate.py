@@ -4,7 +4,7 @@ import os
 from pathlib import Path, PurePosixPath
 
 from jaxbart.errors import JaxbartError, require
-from jaxbart.hub.download import download
+from jaxbart.hub.download import Located, download
 
 
 def locate(
@@ -14,6 +14,13 @@ def locate(
     subfolder: str | None = None,
     weights: bool = True,
 ) -> Path:
+    """The folder that `find_files` gives."""
+    return find_files(model, revision, subfolder, weights).folder
+
+
+def find_files(
+    model: str | os.PathLike[str], revision: str | None, subfolder: str | None, weights: bool
+) -> Located:
     """The folder itself, or the Hub's cached copy, downloaded if need be.
 
     Args:
@@ -32,7 +39,7 @@ def locate(
             raise JaxbartError(f"{name} is a folder, which has no revisions; leave out revision.")
         if not (path / inside).is_dir():
             raise JaxbartError(f"{name} has no subfolder {inside}; check its name.")
-        return path / inside
+        return Located(path / inside)
     if path.is_file():
         raise JaxbartError(f"{name} is a file; give the folder that holds config.json.")
     if not isinstance(model, str) or name.startswith((".", "/", "~")):

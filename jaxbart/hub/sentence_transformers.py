@@ -1,6 +1,7 @@
 """How a sentence-transformers folder turns a text into one vector."""
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,7 +16,8 @@ from jaxbart.storage import read_json_object
 MODULES_FILE = "modules.json"
 _MODEL_SETTINGS = "config_sentence_transformers.json"
 _TEXT_SETTINGS = tuple(
-    f"sentence_{name}_config.json" for name in ("bert", "roberta", "distilbert", "xlm-roberta")
+    f"sentence_{name}_config.json"
+    for name in ("bert", "roberta", "distilbert", "camembert", "xlm-roberta")
 )
 SENTENCE_FILES = (MODULES_FILE, _MODEL_SETTINGS, *_TEXT_SETTINGS)
 
@@ -27,6 +29,22 @@ POOLINGS = {
     "root_mean": ("mean_sqrt_len_tokens", "pooling_mode_mean_sqrt_len_tokens"),
     "weighted_mean": ("weightedmean", "pooling_mode_weightedmean_tokens"),
     "last": ("lasttoken", "pooling_mode_lasttoken"),
+}
+# The keys of the Transformer module's settings that must have these values, if they are there.
+_PLAIN_TEXT = {"text": {"method": "forward", "method_output_name": "last_hidden_state"}}
+_EMBEDDER_KEYS = {
+    "transformer_task": "feature-extraction",
+    "modality_config": _PLAIN_TEXT,
+    "module_output_name": "token_embeddings",
+}
+_FOLLOWED_KEYS = {"max_seq_length", "do_lower_case", "unpad_inputs", "backend", *_EMBEDDER_KEYS}
+# What it may pass on to `transformers`, under either name. All but the length change no result.
+_LOADING = {"trust_remote_code", "dtype", "torch_dtype", "attn_implementation", "use_cache"}
+_PASSED_ON = {
+    **dict.fromkeys(("model_args", "model_kwargs", "config_args", "config_kwargs"), _LOADING),
+    **dict.fromkeys(
+        ("tokenizer_args", "processor_kwargs"), _LOADING | {"model_max_length", "padding_side"}
+    ),
 }
 _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "Tanh": np.tanh,
@@ -96,9 +114,15 @@ def transformer_folder(folder: Path) -> Path:
 def read_embedding(folder: Path, d_model: int) -> Embedding | None:
     """None unless modules follow the Transformer. A cross-encoder has none."""
     if len(modules := _modules(folder)) < 2:
+        _text_settings(folder, is_embedder=False)
         return None
     try:
         embedding = _read_modules(folder, modules[1:], d_model)
+        if not re.fullmatch(r"sentence_transformers\..*\.(Transformer|BERT)", modules[0]["type"]):
+            raise JaxbartError(
+                f"{folder / MODULES_FILE} begins with {modules[0]['type']}, and jaxbart follows "
+                "only the Transformer module."
+            )
         embedding = _with_text_settings(embedding, transformer_folder(folder))
         embedding = _with_model_settings(embedding, folder / _MODEL_SETTINGS)
     except JaxbartError as error:
@@ -178,19 +202,37 @@ def _dense(folder: Path, stored: Mapping[str, Any], inputs: int) -> Dense:
     return Dense(weight, bias, activation)
 
 
-def _with_text_settings(embedding: Embedding, folder: Path) -> Embedding:
+def _text_settings(folder: Path, *, is_embedder: bool) -> tuple[Path, dict[str, Any]]:
+    """The Transformer module's file and its settings, if all of them can be followed."""
     path = next((folder / name for name in _TEXT_SETTINGS if (folder / name).exists()), folder)
     stored = _optional(path)
+    with blamed_on(str(path)):
+        for key, value in stored.items():
+            if key in _PASSED_ON and isinstance(value, dict):
+                for inner in value.keys() - _PASSED_ON[key]:
+                    require(False, f"{key}.{inner}", value[inner], "absent")
+            else:
+                require(key in _FOLLOWED_KEYS or not value, key, value, "absent")
+        if "message" in str(stored.get("modality_config")):
+            raise JaxbartError(
+                'modality_config has "message", so texts go through the chat template, which '
+                "jaxbart does not do for this task; apply it to your texts, and remove that entry."
+            )
+        for key, plain in _EMBEDDER_KEYS.items() if is_embedder else ():
+            require(stored.get(key) in (plain, None), key, stored.get(key), repr(plain))
+    return path, stored
+
+
+def _with_text_settings(embedding: Embedding, folder: Path) -> Embedding:
+    path, stored = _text_settings(folder, is_embedder=True)
+    passed_on = stored.get("processor_kwargs") or stored.get("tokenizer_args") or {}
+    length = passed_on.get("model_max_length") or stored.get("max_seq_length")
     # Recent versions keep the length with the tokenizer, where a huge number means none.
-    length = stored.get("max_seq_length")
     length = length or _optional(folder / "tokenizer_config.json").get("model_max_length")
     if isinstance(length, int | float) and length >= 2**31:
         length = None
-    with blamed_on(str(path)):
-        for key in ("processing_kwargs", "query_length", "document_length", "query_expansion"):
-            require(not stored.get(key), key, stored.get(key), "absent")
-        if length is not None:
-            require_integer("max_seq_length", length, 3)
+    if length is not None:
+        require_integer(f"{path}: max_seq_length", length, 3)
     return replace(embedding, max_length=length, lower_case=bool(stored.get("do_lower_case")))
 
 

@@ -6,14 +6,15 @@ from typing import Any, Literal, get_args
 
 from jaxbart.config import Config
 from jaxbart.decoding.defaults import SUPPORTED, UNSUPPORTED
+from jaxbart.decoding.options import as_ids
 from jaxbart.engine.examples import Example
-from jaxbart.errors import JaxbartError, require, require_choice
+from jaxbart.errors import JaxbartError, is_integer, require, require_choice
 from jaxbart.hub.adapters import Adapter
 from jaxbart.hub.families import family_named
 from jaxbart.hub.family import NATIVE, Family
 from jaxbart.hub.sentence_transformers import Embedding
 from jaxbart.storage import VERSION_KEY, check_version, read_json_object, write_json
-from jaxbart.tokenize.tokenizer import Wrapped
+from jaxbart.tokenize.tokenizer import Tokenizer, Wrapped
 
 ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
 
@@ -40,6 +41,11 @@ class Settings:
                 "generation_config.json."
             )
         return token
+
+    def framed(self, tokenizer: Tokenizer) -> Tokenizer:
+        """The tokenizer, with a `wrap` that gives the labels which follow the start token."""
+        ends = as_ids(self.options.get("eos_token_id"))
+        return tokenizer.framed(self.options.get("decoder_start_token_id"), ends)
 
     def example_of(self, tokens: Wrapped) -> Example:
         """One text or pair, for a model of any shape. BART gives it to encoder and decoder."""
@@ -108,4 +114,6 @@ def _options(stored: dict[str, Any]) -> dict[str, Any]:
     options = {name: stored[name] for name in (SUPPORTED | UNSUPPORTED.keys()) & stored.keys()}
     if stored.get("force_bos_token_to_be_generated") and options.get("forced_bos_token_id") is None:
         options["forced_bos_token_id"] = stored.get("bos_token_id", 0)
+    if is_integer(pad := options.get("pad_token_id", 0)) and pad < 0:  # Some Llamas mean "none".
+        options["pad_token_id"] = None
     return options

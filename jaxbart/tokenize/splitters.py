@@ -10,6 +10,7 @@ import tokenizers
 
 from jaxbart.errors import JaxbartError
 from jaxbart.tokenize.added_tokens import AddedToken
+from jaxbart.tokenize.byte_tokens import BYTE_LETTERS, ByteGaps, fallback_byte
 
 Description = dict[str, Any]  # The content of a `tokenizer.json`.
 _HUGE_WORD = re.compile(r"(?<![A-Za-z0-9])([A-Za-z0-9]{1000})[A-Za-z0-9]+([A-Za-z0-9]{1000})")
@@ -34,17 +35,24 @@ class Splitter(Protocol):
 
     def token_id(self, token: str) -> int | None: ...
 
+    def bytes_of(self, id: int) -> bytes | None:
+        """What a token stands for, if the vocabulary spells it as bytes."""
+
 
 class Compiled:
     """A `tokenizer.json`, ready to run. All that differs between 0.23 and 1.x is here."""
 
     def __init__(self, description: Description, *, special_tokens: bool) -> None:
-        text = json.dumps(description | {"padding": None, "truncation": None})
+        self._is_version_1 = hasattr(tokenizers.Tokenizer, "compile")
+        self._gaps = ByteGaps(description, fills=self._is_version_1)
+        text = json.dumps(
+            description | {"model": self._gaps.model, "padding": None, "truncation": None}
+        )
         try:
             library: Any = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # 0.23 raises a bare Exception.
             raise ValueError(str(error)) from None
-        self._is_version_1, self._special_tokens = hasattr(library, "compile"), special_tokens
+        self._special_tokens = special_tokens
         if self._is_version_1:
             try:
                 library = library.compile()
@@ -71,6 +79,25 @@ class Compiled:
             encode_special_tokens=not self._special_tokens,
         )
 
+    def ids(self, text: str) -> list[int]:
+        return self._gaps.without_stand_ins(list(self.encode(text).ids))
+
+    @property
+    def size(self) -> int:
+        return self.library.get_vocab_size() - len(self._gaps.stand_ins)
+
+    def token(self, id: int) -> str | None:
+        return None if id in self._gaps.stand_ins else self.library.id_to_token(id)
+
+    def token_id(self, token: str) -> int | None:
+        return None if (id := self.library.token_to_id(token)) in self._gaps.stand_ins else id
+
+    def text(self, ids: Sequence[int]) -> str:
+        known = (
+            [id for id in ids if id not in self._gaps.stand_ins] if self._gaps.stand_ins else ids
+        )
+        return self.library.decode(known, skip_special_tokens=False)
+
     def stream(self, ids: Sequence[int]) -> Iterator[str | None]:
         if self._is_version_1:
             return map(self.library.decode_stream().step, ids)
@@ -84,6 +111,7 @@ class DescribedSplitter:
     def __init__(self, description: Description, control_ids: Collection[int]) -> None:
         self._stored, self._control_ids = json.dumps(description), control_ids
         self.plain = Compiled(_hide(description, control_ids), special_tokens=False)
+        self._is_byte_level = "ByteLevel" in json.dumps(description.get("pre_tokenizer"))
         # WordPiece calls a long word unknown whatever is in it, so its middle need not be read.
         self._skips_huge_words = (
             (description.get("pre_tokenizer") or {}).get("type") == "BertPreTokenizer"
@@ -101,15 +129,15 @@ class DescribedSplitter:
 
     @property
     def size(self) -> int:
-        return self.plain.library.get_vocab_size()
+        return self.plain.size
 
     def ids(self, text: str, special_tokens: bool) -> list[int]:
         if self._skips_huge_words and len(text) > 2000:
             text = _HUGE_WORD.sub(r"\1\2", text)
-        return list((self._special if special_tokens else self.plain).encode(text).ids)
+        return (self._special if special_tokens else self.plain).ids(text)
 
     def text(self, ids: Sequence[int]) -> str:
-        return self._reader(ids).library.decode(ids, skip_special_tokens=False)
+        return self._reader(ids).text(ids)
 
     def pieces(self, ids: Sequence[int]) -> Iterator[str]:
         return (piece or "" for piece in self._reader(ids).stream(ids))
@@ -117,25 +145,27 @@ class DescribedSplitter:
     def missing_pieces(self, text: str, special_tokens: bool) -> set[str]:
         description = self.description
         model = description["model"]
-        if model.get("byte_fallback") or "ByteLevel" in json.dumps(
-            description.get("pre_tokenizer")
-        ):
+        if model.get("byte_fallback") or self._is_byte_level:
             return set()
-        ids = (
-            Compiled(_as_bytes(description, self._control_ids), special_tokens=special_tokens)
-            .encode(text)
-            .ids
-        )
+        ids = Compiled(
+            _as_bytes(description, self._control_ids), special_tokens=special_tokens
+        ).ids(text)
         characters = set(bytes(id for id in ids if id < 256).decode())
         missing = {x for x in characters if self.token_id(x) is None}
         # WordPiece has another token for a character that continues a word.
         return missing | {(model.get("continuing_subword_prefix") or "") + x for x in missing}
 
     def token(self, id: int) -> str | None:
-        return self._reader([id]).library.id_to_token(id)
+        return self._reader([id]).token(id)
 
     def token_id(self, token: str) -> int | None:
-        return self.plain.library.token_to_id(token)
+        return self.plain.token_id(token)
+
+    def bytes_of(self, id: int) -> bytes | None:
+        token = self.token(id) or ""
+        if self._is_byte_level and all(x in BYTE_LETTERS for x in token):
+            return bytes(map(BYTE_LETTERS.__getitem__, token))
+        return fallback_byte(token)
 
     def with_aliases(self, aliases: Mapping[str, str]) -> Callable[[str], list[int]]:
         """A function that reads each added token's alias as that token, and no control token."""
@@ -146,8 +176,8 @@ class DescribedSplitter:
             for id, token in enumerate(tokens, self.size)
         ]
         compiled = Compiled(description, special_tokens=False)
-        ids = {compiled.library.token_to_id(aliases[x["content"]]): x["id"] for x in tokens}
-        return lambda text: [ids.get(id, id) for id in compiled.encode(text).ids]
+        ids = {compiled.token_id(aliases[x["content"]]): x["id"] for x in tokens}
+        return lambda text: [ids.get(id, id) for id in compiled.ids(text)]
 
     def _reader(self, ids: Sequence[int]) -> Compiled:
         return self._special if any(id in self._control_ids for id in ids) else self.plain
@@ -238,6 +268,9 @@ class SentencePieceSplitter:
 
     def token_id(self, token: str) -> int | None:
         return self._ids.get(token)
+
+    def bytes_of(self, id: int) -> bytes | None:
+        return fallback_byte(self.token(id) or "")
 
     def _tokens_of(self, text: str, special_tokens: bool) -> list[str]:
         tokens, start = list[str](), 0

@@ -12,9 +12,9 @@ from jaxbart.tokenize.classes import BY_MODEL_TYPE, CLASSES, GENERIC, WITH_TYPES
 from jaxbart.tokenize.tokenizer import Tokenizer
 from jaxbart.tokenize.vocabularies import algorithm_of
 
-_VOCABULARY_FILES = tuple(sorted({name for x in CLASSES.values() for name in x.files}))
+VOCABULARY_FILES = tuple(sorted({name for x in CLASSES.values() for name in x.files}))
 TOKENIZER_FILES = (
-    *_VOCABULARY_FILES,
+    *VOCABULARY_FILES,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -33,16 +33,22 @@ _REFUSED = (
 _GENERIC_NAME = "PreTrainedTokenizerFast"
 
 
-def read_tokenizer(folder: Path, model_type: str | None = None) -> Tokenizer | None:
+def read_tokenizer(
+    folder: Path, model_type: str | None = None, *, changes: Path | None = None
+) -> Tokenizer | None:
     """The tokenizer in `folder`, or None if it has no vocabulary.
 
     Args:
         folder: A checkpoint's files.
         model_type: The model's, for a folder that has no `config.json` to give it.
+        changes: An adapter's folder, whose tokenizer files replace those of `folder`.
     """
     try:
-        files = {x: (folder / x).read_bytes() for x in TOKENIZER_FILES if (folder / x).exists()}
-        if files.keys().isdisjoint(_VOCABULARY_FILES):
+        paths = {
+            x: y / x for y in (folder, changes) for x in TOKENIZER_FILES if y and (y / x).exists()
+        }
+        files = {name: path.read_bytes() for name, path in paths.items()}
+        if files.keys().isdisjoint(VOCABULARY_FILES):
             return None
         config = {"model_type": model_type}
         if (path := folder / "config.json").exists():

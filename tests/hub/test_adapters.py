@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 import jaxbart
 from jaxbart import JaxbartError
 from jaxbart.hub.checkpoint import read_config
-from tests.support import FAMILIES, FIXTURES, reference, same_params
+from tests.support import FAMILIES, FIXTURES, ROOT, reference, same_params
 
 ANSWERS = reference("checkpoints/answers.npz")
 
@@ -98,3 +98,11 @@ def test_a_pooler_that_was_never_saved_is_named_as_the_cause(tmp_path):
 def test_what_cannot_be_merged_is_refused_by_name(tmp_path, changes, message):
     with pytest.raises(JaxbartError, match=message):
         jaxbart.load(adapter(tmp_path, "bart-rank-patterns", **changes))
+
+
+def test_a_chat_template_beside_an_adapter_joins_the_bases_tokenizer(tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    folder = shutil.copytree(FIXTURES / "checkpoints" / "gpt2-dora", tmp_path / "adapter")
+    (folder / "chat_template.jinja").write_text("Q: {{ messages[0].content }}")
+    tokenizer = jaxbart.load(folder).tokenizer
+    assert tokenizer.chat_ids([{"role": "user", "content": "Tide"}]) == tokenizer.encode("Q: Tide")

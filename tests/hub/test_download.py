@@ -15,6 +15,7 @@ import jaxbart
 from jaxbart import JaxbartError
 from jaxbart.hub.checkpoint import read_config
 from jaxbart.hub.locate import locate
+from jaxbart.storage import VERSION_KEY
 from tests.support import FAMILIES, FIXTURES, TINY
 
 COMMIT = "c" * 40
@@ -36,6 +37,10 @@ class Hub(http.server.BaseHTTPRequestHandler):
             return self.reply(401, {"X-Error-Code": "GatedRepo"})
         if (self.command, file) in self.server.failing:
             return self.reply(400, {})
+        if file in self.server.refused:
+            return self.reply(403, {})
+        if (self.command, file) == ("GET", self.server.garbled):
+            return self.reply(200, {}, b"<" * (folder / file).stat().st_size)
         if not folder.is_dir():
             return self.refuse(404, "RepoNotFound")
         if revision not in ("main", commit):
@@ -74,6 +79,7 @@ def server(tmp_path, monkeypatch):
     """A mirror that starts with acme/bart."""
     with Server(("127.0.0.1", 0), Hub) as server:
         server.commit, server.mirror_status, server.requests, server.failing = COMMIT, 404, [], []
+        server.refused, server.garbled = [], None
         server.root = shutil.copytree(TINY, tmp_path / "hub" / "bart").parent
         endpoint = f"http://127.0.0.1:{server.server_port}"
         for name, value in {
@@ -109,6 +115,7 @@ def go_offline(monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
 
 
+@pytest.mark.filterwarnings("ignore:The mirror refuses")
 @pytest.mark.parametrize("mirror_status", [None, 403, 404])
 def test_only_what_is_read_is_downloaded_and_that_is_said_once(server, hub, caplog, mirror_status):
     server.mirror_status = mirror_status
@@ -141,6 +148,52 @@ def test_a_file_that_fails_is_not_taken_for_one_that_does_not_exist(server, hub,
         locate("acme/bart", None)
     server.failing = []
     assert (locate("acme/bart", None) / "generation_config.json").exists()
+
+
+def test_a_refusal_is_an_error_unless_the_mirror_refuses_all_that_it_lacks(
+    server, hub, monkeypatch
+):
+    server.refused = ["generation_config.json"]
+    with pytest.raises(JaxbartError, match=r"refused generation_config.json.*403"):
+        locate("acme/bart", None)
+    server.mirror_status = 403
+    with pytest.warns(UserWarning, match="refuses generation_config.json, modules.json"):
+        locate("acme/bart", None)
+    server.refused = []
+    for _ in ("online", "offline"):
+        with pytest.warns(UserWarning, match="refuses modules.json"):
+            assert (locate("acme/bart", None) / "generation_config.json").exists()
+        go_offline(monkeypatch)
+
+
+def test_a_file_that_an_earlier_release_took_for_absent_is_asked_for_again(hub):
+    (locate("acme/bart", None) / "generation_config.json").unlink()
+    [record] = (hub.parent / "cache").rglob(".jaxbart/*")
+    record.write_text(json.dumps({VERSION_KEY: 1, "sizes": {"generation_config.json": None}}))
+    assert (locate("acme/bart", None) / "generation_config.json").exists()
+
+
+@pytest.mark.parametrize("file", ["config.json", "generation_config.json"])
+def test_an_error_page_in_place_of_a_file_is_not_kept(server, file):
+    server.garbled = file
+    with pytest.raises(JaxbartError, match=f"what came as {file} is not JSON"):
+        locate("acme/bart", None)
+    server.garbled = None
+    assert jaxbart.load("acme/bart").options().forced_bos_token_id == 0
+
+
+def test_offline_a_file_that_was_never_asked_for_is_named(hub, monkeypatch):
+    for name in ("config.json", "tokenizer.json", "model.safetensors"):
+        huggingface_hub.hf_hub_download("acme/bart", name)
+    with monkeypatch.context() as offline:
+        go_offline(offline)
+        with pytest.warns(UserWarning, match="cache has no generation_config.json"):
+            model = jaxbart.load("acme/bart")
+    with pytest.raises(JaxbartError, match=r"cache has no modules.json.*set pooling"):
+        model.embed("Tide")
+    jaxbart.load("acme/bart")
+    go_offline(monkeypatch)
+    assert jaxbart.load("acme/bart").embed([]).shape == (0, 32)
 
 
 def test_what_another_library_cached_opens_without_the_hub(server, hub, monkeypatch):

@@ -10,15 +10,18 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
+import tokenizers
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from safetensors.numpy import load_file, save_file
 
 import jaxbart
 from jaxbart import Config, JaxbartError, training
 from jaxbart.hub.families import FAMILIES as TABLES
 from jaxbart.hub.families import family_that_holds
+from jaxbart.tokenize.byte_tokens import ByteGaps
 from jaxbart.tokenize.tokenizer_files import read_tokenizer
 from tests.hub.test_families import LISTED, with_config
 from tests.support import FAMILIES, family, reference, write_rows
@@ -58,7 +61,6 @@ def test_rotary_scalings_and_older_spellings_agree_and_are_saved(tmp_path, varia
         ("qwen3", {"attention_bias": True}, "attention_bias"),
         ("qwen3", {"layer_types": ["linear_attention"] * 2}, "layer_types"),
         ("qwen3", {"use_sliding_window": False}, "no sliding_window is in use"),
-        ("modernbert", {"classifier_activation": "silu"}, "classifier_activation"),
         ("modernbert", {"rope_parameters": {"rope_theta": 5}}, "rope_parameters"),
         ("t5gemma", {"decoder": {"hidden_size": 64}}, "differ in"),
         ("t5gemma", {"encoder": {"attention_bias": True}}, "encoder: attention_bias"),
@@ -217,3 +219,43 @@ def test_modernbert_fills_a_mask_past_512_tokens_as_in_transformers():
     assert expected["length"] > 512
     assert [x.ids[0] for x in found.candidates] == expected["ids"]
     assert_allclose([x.score for x in found.candidates], expected["scores"], atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["yarn", "llama3"])
+def test_the_original_length_at_the_top_of_a_config_wins_as_in_transformers(tmp_path, kind):
+    key = "original_max_position_embeddings"
+    rope = {"rope_type": kind, "factor": 4.0, key: 80, "rope_theta": 1e4}
+    rope |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0} if kind == "llama3" else {}
+    model = with_config(tmp_path / "model", "llama", rope_parameters=rope, **{key: 40})
+    theirs = transformers.AutoConfig.from_pretrained(tmp_path / "model")
+    theirs.standardize_rope_params()  # As it does before it computes the frequencies.
+    assert model.config.rotary_original_positions == theirs.rope_parameters[key] == 40
+
+
+def test_a_heads_activation_matters_only_if_there_is_a_head(tmp_path):
+    changes = {"classifier_activation": "silu", "architectures": ["ModernBertModel"]}
+    with pytest.raises(JaxbartError, match="classifier_activation must be"):
+        with_config(tmp_path / "model", "modernbert", **changes)
+    tensors = load_file(path := tmp_path / "model" / "model.safetensors")
+    save_file({name: x for name, x in tensors.items() if name.startswith("model.")}, path)
+    assert jaxbart.load(path.parent).config.head == "none"
+
+
+def test_a_negative_pad_id_is_none(folder):
+    path = folder / "generation_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"pad_token_id": -1}))
+    assert jaxbart.load(folder).options().padding_id is None
+
+
+@pytest.mark.parametrize("name", ["llama", "t5gemma"])
+def test_a_vocabulary_that_lacks_bytes_is_filled_in_for_tokenizers_1(name):
+    """That version refuses it otherwise. .ci/try_wheel.py runs the real one."""
+    description = json.loads((FAMILIES / name / "tokenizer.json").read_text())
+    gaps = ByteGaps(description, fills=True)
+    assert all(f"<0x{byte:02X}>" in gaps.model["vocab"] for byte in range(256))
+    filled, own = (
+        tokenizers.Tokenizer.from_str(json.dumps(description | {"model": model}))
+        for model in (gaps.model, description["model"])
+    )
+    for text in ("The 東京 mill", "é", "a\tb<|im_end|>"):
+        assert gaps.without_stand_ins(filled.encode(text).ids) == own.encode(text).ids

@@ -78,6 +78,18 @@ def test_a_masked_language_class_without_its_head_only_embeds(tmp_path):
         ({"2_Dense/config.json": {"activation_function": "torch.nn.Mish"}}, "not 'Mish'"),
         ({"2_Dense/config.json": {"out_features": 5}}, "2_Dense: its tensors must be"),
         ({"sentence_bert_config.json": {"max_seq_length": "long"}}, "max_seq_length"),
+        *(
+            ({"sentence_bert_config.json": stored}, message)
+            for stored, message in [
+                ({"modality_config": {"text": {}, "message": {}}}, "through the chat template"),
+                ({"modality_config": {"text": {"method": "get_text_features"}}}, "modality_config"),
+                ({"transformer_task": "fill-mask"}, "transformer_task"),
+                ({"tokenizer_args": {"add_eos_token": True}}, "tokenizer_args.add_eos_token"),
+                ({"config_args": {"is_causal": False}}, "config_args.is_causal"),
+                ({"model_kwargs": {"variant": "ema"}}, "model_kwargs.variant"),
+                ({"tokenizer_name_or_path": "other"}, "tokenizer_name_or_path"),
+            ]
+        ),
         ({"modules.json": [{"path": "", "type": x} for x in ("a.B", "my.Pooling")]}, "my.Pooling"),
     ],
 )
@@ -92,3 +104,10 @@ def test_embed_refuses_by_name_what_it_cannot_follow(tmp_path, files, message):
 def test_a_malformed_list_of_modules_is_refused(tmp_path, modules):
     with pytest.raises(JaxbartError, match=r"modules\.json is damaged"):
         jaxbart.load(sentence_model(tmp_path, files={"modules.json": modules}))
+
+
+def test_a_length_that_is_passed_on_to_the_tokenizer_is_followed(tmp_path):
+    stored = {"max_seq_length": 99, "tokenizer_args": {"model_max_length": 8}, "model_args": {}}
+    model = jaxbart.load(sentence_model(tmp_path, files={"sentence_bert_config.json": stored}))
+    with pytest.raises(JaxbartError, match="reads at most 8"):
+        model.embed(ARTICLE[:200])

@@ -20,7 +20,8 @@ ASSUMED = dict.fromkeys(("attention_chunk_size", "per_layer_config", "quantizati
 
 # For each `rope_type`: its keys -> our field.
 _FACTOR = {"factor": "rotary_factor"}
-_RAMP = _FACTOR | {"original_max_position_embeddings": "rotary_original_positions"}
+_ORIGINAL = "original_max_position_embeddings"
+_RAMP = _FACTOR | {_ORIGINAL: "rotary_original_positions"}
 _ROPE_KEYS = {
     "default": {},
     "linear": _FACTOR,
@@ -41,6 +42,9 @@ def rope_parameters(stored: Mapping[str, Any]) -> dict[str, Any]:
     """As `transformers` 5 has them. Earlier versions wrote `rope_theta` and `rope_scaling`."""
     key = "rope_scaling" if stored.get("rope_scaling") else "rope_parameters"
     require(isinstance(rope := stored.get(key) or {}, dict), key, rope, "an object")
+    has_ramp = rope.get("rope_type", rope.get("type")) in ("llama3", "yarn")
+    if has_ramp and stored.get(_ORIGINAL) is not None:  # Unlike the next two, it wins from the top.
+        rope = rope | {_ORIGINAL: stored[_ORIGINAL]}
     return {x: stored[x] for x in ("rope_theta", "partial_rotary_factor") if x in stored} | rope
 
 
@@ -62,7 +66,7 @@ def read_rotary(parameters: Mapping[str, Any], positions: Any) -> dict[str, Any]
     if kind != "default" and not rope.get("factor"):
         raise JaxbartError(f"The rope_type {kind!r} needs a factor above 0; add one.")
     if kind in ("llama3", "yarn"):
-        rope.setdefault("original_max_position_embeddings", positions)
+        rope.setdefault(_ORIGINAL, positions)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         growth = math.log(max(rope["factor"], 1)) / 10
         magnitude = (1 + rope["mscale"] * growth) / (1 + rope["mscale_all_dim"] * growth)

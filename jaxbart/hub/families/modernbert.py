@@ -27,7 +27,6 @@ _BASES = {FULL: ("global_rope_theta", 160_000.0), SLIDING: ("local_rope_theta", 
 class _ModernBert(Family):
     def read_settings(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         modern.require_equal(stored, "mlp_bias", "attention_bias", False)
-        modern.require_equal(stored, "classifier_activation", "hidden_activation", "gelu")
         pooling = stored.get("classifier_pooling", "cls")
         require_choice("classifier_pooling", pooling, ("cls", "mean"))
         layers = modern.whole_number(stored, "num_hidden_layers", 22)
@@ -41,6 +40,10 @@ class _ModernBert(Family):
             "classifier_pooling": "mean" if pooling == "mean" else "token",
         }
         return settings | _read_rotary(stored, settings["max_position_embeddings"])
+
+    def check_head(self, stored: Mapping[str, Any], config: Config) -> None:
+        if config.head != "none":
+            modern.require_equal(stored, "classifier_activation", "hidden_activation", "gelu")
 
     def write_config(self, config: Config) -> dict[str, Any]:
         kinds, window = modern.write_windows(config, "encoder")
