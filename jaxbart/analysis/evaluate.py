@@ -151,6 +151,12 @@ def chosen_metrics(runtime: Runtime, asked: Sequence[str], long: str | None = No
     """Those `asked` for, if they fit the model and `long`; by default the usual ones that do."""
     if "retrieval" in asked or (not asked and runtime.config.head == "none"):
         require(set(asked) <= {"retrieval"}, "--metric", asked, "retrieval alone, or only others")
+        if runtime.config.head in ("classifier", "span", "tokens"):
+            raise JaxbartError(
+                "retrieval compares vectors, and this model was trained to give labels or scores; "
+                "use an embedder such as sentence-transformers/all-MiniLM-L6-v2, or rank with a "
+                "cross-encoder through classify."
+            )
         return ["retrieval"]
     runtime.require_head("evaluate", "language", "classifier", "span")
     config, fitting = runtime.config, _FITTING[runtime.config.head]

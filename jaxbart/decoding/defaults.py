@@ -2,13 +2,13 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
-from jaxbart.decoding.options import SAMPLING_FILTERS, Options
+from jaxbart.decoding.options import DECLARED, SAMPLING_FILTERS, Options
 from jaxbart.errors import JaxbartError, suggestion
 
-SUPPORTED = frozenset(option.name for option in fields(Options))
+SUPPORTED = frozenset(option.name for option in DECLARED)
 
 # Options of `transformers` that would change the output, each with its value that does not.
 UNSUPPORTED: dict[str, Any] = {
@@ -73,9 +73,7 @@ def resolve_options(
         merged.pop(name, None)
     if "decoder_start_token_id" not in merged:
         raise JaxbartError("The model names no start token; pass decoder_start_token_id.")
-    is_unlimited = asked.isdisjoint(MAXIMA) and "max_new_tokens" not in merged
-    is_unlimited = is_unlimited and merged.get("max_length") in (None, _PLACEHOLDER_MAX_LENGTH)
-    if window and is_unlimited and "eos_token_id" in merged:
+    if window and is_unlimited(merged, requested) and "eos_token_id" in merged:
         merged["max_length"] = window
     if has_items(merged.get("required_phrases")) and "num_beams" not in asked:
         merged["num_beams"] = max(merged.get("num_beams", 1), _BEAMS_FOR_PHRASES)
@@ -91,6 +89,13 @@ def resolve_options(
     if options.num_beams == 1 and (idle := sorted(asked.intersection(_BEAM_RANKING))):
         warnings.warn(f"{idle[0]} has no effect with one beam.", stacklevel=2)
     return options
+
+
+def is_unlimited(inherited: Mapping[str, Any], requested: Mapping[str, Any]) -> bool:
+    """Whether neither the checkpoint nor the caller chose a maximum length."""
+    chosen = [*map(requested.get, MAXIMA), inherited.get("max_new_tokens")]
+    is_placeholder = inherited.get("max_length") in (None, _PLACEHOLDER_MAX_LENGTH)
+    return is_placeholder and all(limit is None for limit in chosen)
 
 
 def with_required_phrases(

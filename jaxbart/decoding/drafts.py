@@ -51,5 +51,5 @@ def draft(
         tokens = jnp.concatenate([tokens, jax.vmap(draft_beam, out_axes=1)(search.running.tokens)])
     # Beams advance together, so a draft is useless unless every live beam has one that deep.
     complete = ((tokens != NO_TOKEN) | ~search.live).all(-1)
-    fits = search.length + jnp.arange(plan.depth) < plan.max_length
+    fits = search.length + jnp.arange(plan.depth) < jnp.minimum(plan.max_length, plan.give_up_at)
     return jnp.maximum(tokens, 0), (complete & fits)[:, None] & search.live

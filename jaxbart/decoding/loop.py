@@ -18,7 +18,7 @@ from jaxbart.decoding.drafts import draft
 from jaxbart.decoding.plan import Plan
 from jaxbart.decoding.processors import NO_TOKEN, resolve_bounds
 from jaxbart.decoding.sampler import extend_samples
-from jaxbart.decoding.search import Search, begin_search
+from jaxbart.decoding.search import Search, begin_search, give_up_if_due
 
 
 class Rows(NamedTuple):
@@ -156,6 +156,7 @@ def _extend_search(
     def add_token(progress: _Progress) -> _Progress:
         known_logits = logits[progress.row] if plan.depth > 1 else logits
         search, parents = extend(plan, progress.search, known_logits)
+        search = give_up_if_due(plan, search)
         parent_row = progress.row[parents]
         row = parent_row + plan.beams
         newest = search.running.tokens[:, search.length - 1]

@@ -43,6 +43,10 @@ class Bound(NamedTuple):
         return self.tokens + self.after_prompt * prompt_length
 
 
+class _Filler(int):
+    """The `pad_token_id` of a model that names none. It fills outputs, and is a token in inputs."""
+
+
 def as_ids(value: Any) -> tuple[int, ...]:
     """One id, several or None, as a tuple."""
     if value is None:
@@ -201,17 +205,22 @@ class Options:
 
     decoder_start_token_id: int = _option(MISSING, _ID, TOKENS, "The decoder's first input.")
     eos_token_id: int | Sequence[int] = _option((), IDS, TOKENS, "Ids that end the output, as 2,4.")
-    pad_token_id: int = _option(0, _ID, TOKENS)
+    pad_token_id: int = _option(_Filler(0), _ID, TOKENS)
     forced_bos_token_id: int | None = _option(None, _ID, TOKENS, "The first generated id.")
     forced_eos_token_id: int | Sequence[int] = _option(
         (), IDS, TOKENS, "The id at the maximum length."
     )
+
+    # No option, but derived: the id that can only be padding. A 0 counts only if it was given.
+    padding_id: int | None = field(init=False, repr=False, default=None)
 
     def __post_init__(self) -> None:
         for name, default, rule in _RULES:
             if (value := getattr(self, name)) is not default:
                 require(rule.holds(value), name, value, rule.expected)
                 object.__setattr__(self, name, rule.freeze(value))
+        if not (isinstance(pad := self.pad_token_id, _Filler) or pad in as_ids(self.eos_token_id)):
+            object.__setattr__(self, "padding_id", pad)
         self._check_search()
         self._check_constraints()
         self._check_lengths()
@@ -362,9 +371,10 @@ class Options:
             )
 
 
+DECLARED = [option for option in fields(Options) if option.init]
 _RULES: list[tuple[str, Any, Rule]] = [
-    (option.name, option.default, option.metadata["rule"]) for option in fields(Options)
+    (option.name, option.default, option.metadata["rule"]) for option in DECLARED
 ]
 SAMPLING_FILTERS = tuple(
-    x.name for x in fields(Options) if x.metadata["group"] == SAMPLING and x.name != "do_sample"
+    x.name for x in DECLARED if x.metadata["group"] == SAMPLING and x.name != "do_sample"
 )

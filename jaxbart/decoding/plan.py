@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array, Int
 
-from jaxbart.decoding.options import Options, as_ids
+from jaxbart.decoding.options import Bound, Options, as_ids
 from jaxbart.decoding.phrases import Phrases
 from jaxbart.decoding.processors import NO_TOKEN, Processor, processors_for, pytree, static
 
@@ -21,6 +21,7 @@ class Plan:
     eos_ids: Int[np.ndarray, " id"]
     pad_id: int
     max_length: Any  # A `Bound`, until `resolve_bounds` has an input's prompt.
+    give_up_at: Any  # Another `Bound`. A search that is still going at this length has no result.
     processors: tuple[Processor, ...]
     # A finished beam's score is divided by ((offset + length) / (offset + 1)) ** exponent.
     length_offset: float
@@ -60,16 +61,22 @@ def make_plan(
     prompt: Sequence[int] | None = None,
     max_prompt_length: int = 0,
     max_output_length: int = 0,
+    give_up_after: int | None = None,
 ) -> Plan:
-    """`prompt` replaces that of the options. Plans of the same lengths can share a batch."""
+    """`prompt` replaces that of the options. Plans of the same lengths can share a batch.
+
+    With `give_up_after`, the cache holds only that many new tokens, whatever the options allow.
+    """
     alpha, prompt = options.length_alpha, options.prompt if prompt is None else prompt
     padded = max(max_prompt_length, len(prompt))
-    longest = padded + max(max_output_length, options.longest - len(options.prompt))
+    new_tokens = give_up_after or options.longest - len(options.prompt)
+    longest = padded + max(max_output_length, new_tokens)
     return Plan(
         prompt=np.array([*prompt, *[NO_TOKEN] * (padded - len(prompt))], np.int32),
         eos_ids=np.array(as_ids(options.eos_token_id), np.int32),
-        pad_id=options.pad_token_id,
+        pad_id=int(options.pad_token_id),
         max_length=options.upper_bound,
+        give_up_at=Bound(new_tokens, after_prompt=True),
         processors=processors_for(options),
         length_offset=0.0 if alpha is None else 5.0,
         length_exponent=float(options.length_penalty if alpha is None else alpha),

@@ -72,3 +72,11 @@ def process(
 
 def ends_sequence(plan: Plan, search: Search, tokens: Int[Array, " n"]) -> Bool[Array, " n"]:
     return (tokens[:, None] == plan.eos_ids).any(-1) | (search.length + 1 >= plan.max_length)
+
+
+def give_up_if_due(plan: Plan, search: Search) -> Search:
+    """End a search that has outgrown its cache. What it has finished so far might not be best."""
+    is_due = ~search.done & (search.length >= plan.give_up_at)
+    scores = jnp.where(is_due, -jnp.inf, search.finished.scores)
+    finished = search.finished._replace(scores=scores)
+    return search._replace(finished=finished, done=search.done | is_due)

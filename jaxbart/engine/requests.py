@@ -21,6 +21,7 @@ class Request:
         stream: keep its ticket's `tokens` up to date.
         reserved_length: its cache holds at least this many new tokens. Requests that reserve the
             same length share a batch, however short their own limits.
+        give_up_after: if it needs more new tokens than this, its sequences come back empty.
         fixed_shape: its batch has `batch_size` slots and fits any source or prompt, however
             few requests wait. A server sets this, so that it can compile ahead.
         longest_input: with `fixed_shape`, the most tokens that it takes in a source or prompt; by
@@ -35,6 +36,7 @@ class Request:
     drafts: bool | None = None
     stream: bool = False
     reserved_length: int = 0
+    give_up_after: int | None = None
     fixed_shape: bool = False
     longest_input: int = 0
 

@@ -35,6 +35,7 @@ class Shape(NamedTuple):
             prompt=prompt_of(replica, request),
             max_prompt_length=self.max_prompt_length,
             max_output_length=self.max_output_length,
+            give_up_after=request.give_up_after,
         )
 
     def fits(self, replica: Replica, request: Request) -> bool:
@@ -133,7 +134,8 @@ def _source_length(replica: Replica, request: Request) -> int:
 
 
 def _output_length(request: Request) -> int:
-    return max(request.reserved_length, request.options.longest - len(request.options.prompt))
+    allowed = request.options.longest - len(request.options.prompt)
+    return request.give_up_after or max(request.reserved_length, allowed)
 
 
 def _bytes_per_slot(replica: Replica, shape: Shape, request: Request) -> int:

@@ -54,7 +54,8 @@ def generate_tokens(
         key: needed only for sampling.
         config: needed only with a dictionary.
         options: how to decode; or a tuple, with options for each input that compile alike.
-        source_mask: false at padding.
+        source_mask: false at padding. Without it, the options' `pad_token_id` marks padding, unless
+            that id is also an EOS, as GPT-2's is.
         inputs_embeds: the embeddings of `source_ids`, in their place.
         encoder_outputs: hidden states for the decoder to attend to, from an encoder of your own.
         required_phrases: each input's own, with -1 as padding. Unlike the option, they may be
@@ -85,6 +86,9 @@ def generate_tokens(
     for own in each:
         prompt_length = 0 if config.has_encoder else mask.shape[1] + len(own.decoder_prefix)
         own.check_fits(config.vocab_size, config.max_position_embeddings, prompt_length)
+    if source_mask is None and source_ids is not None:
+        padding = [[NO_TOKEN if own.padding_id is None else own.padding_id] for own in each]
+        mask &= jnp.asarray(source_ids) != jnp.array(padding)
 
     # A vector's id is one past the vocabulary, so that no logits processor acts on it.
     ids = jnp.asarray(config.vocab_size if source_ids is None else source_ids, jnp.int32)

@@ -150,7 +150,7 @@ class Tagger:
         starts, half = self._starts(window.tokens), self._stride // 2
         is_last = window.start == starts[-1]
         end = len(window.tokens.ids) - window.start if is_last else starts.step + half
-        opening = self._runtime.tokenizer.wrap([]).last_start
+        opening = len(self._runtime.tokenizer.opening)
         logits = logits[opening:][half if window.start else 0 : end]
         scores = np.exp(logits.max(-1) - np.logaddexp.reduce(logits, -1)).tolist()
         names = (self._runtime.config.labels[best] for best in logits.argmax(-1))

@@ -4,11 +4,10 @@ import bisect
 import itertools
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-if TYPE_CHECKING:
-    from jaxbart.tokenize.tokenizer import Tokenizer
+from jaxbart.tokenize.offsets import Span, token_offsets
+from jaxbart.tokenize.tokenizer import Tokenizer
 
 _ENDING = re.compile(
     # Stops that a space follows: the Latin ones, then Arabic, Urdu, Devanagari and Ethiopic.
@@ -17,10 +16,9 @@ _ENDING = re.compile(
     r"|\S(?=[ \t]*\n\s*\n)"  # The end of a paragraph.
 )
 _ABBREVIATION = re.compile(r"\b([^\W\d]|Mrs?|Ms|Dr|Prof|St|Gen|Gov|Sen|Rep|Lt|Jr|vs|No|Fig|al)\.$")
-_WORD = re.compile(r"\s*\S+")
 # Where to cut a text that is too long, best first: after a clause, or else after a word.
 _CUTS = (re.compile(r"[,;:](?=\s)|[\u3001\uff0c\uff1a\uff1b]"), re.compile(r"\S(?=\s)"))
-_MOST_CHARACTERS_PER_TOKEN = 32  # Only bounds the search for a cut.
+_CHARACTERS_AT_ONCE = 2**16  # Tokenising takes about 100 bytes for each.
 
 
 def split_sentences(text: str) -> list[str]:
@@ -30,27 +28,61 @@ def split_sentences(text: str) -> list[str]:
     return [text[start:end] for start, end in itertools.pairwise([0, *cuts, len(text)])]
 
 
-def sentence_ids(text: str, tokenizer: "Tokenizer", limit: int) -> Iterator[list[int]]:
-    """Each sentence's ids. One longer than `limit` comes in pieces, cut between words if it can."""
-    encode = tokenizer.text_ids
-    for sentence in split_sentences(text):
-        if len(ids := encode(sentence)) > limit:
-            words = _WORD.findall(sentence.rstrip())
-            texts = (piece for word in words for piece in fitting_pieces(word, encode, limit))
-            # Only a single character can still be over the limit.
-            pieces = (list(x) for piece in texts for x in itertools.batched(encode(piece), limit))
-            yield from (join(part) for part in gather(pieces, limit))
-        elif ids:
-            yield ids
+def sentence_ids(sentences: Iterable[str], tokenizer: Tokenizer, limit: int) -> Iterator[list[int]]:
+    """Each sentence's share of the ids of the whole text. One over `limit` comes in pieces.
+
+    Tokenised alone, a sentence could gain a space, or split a token that its neighbour shares.
+    """
+    before = ""
+    for some, later in itertools.pairwise(itertools.chain(_stretches(sentences), [[]])):
+        text = "".join([before, *some, *later[:1]])
+        ids = tokenizer.text_ids(text)
+        offsets = token_offsets(tokenizer, text, ids)
+        starts = list(itertools.accumulate((start for start, _ in offsets), max))
+        edges = itertools.accumulate(map(len, some), initial=len(before))
+        cuts = [bisect.bisect_left(starts, edge) for edge in edges]
+        if not later:
+            cuts[-1] = len(ids)
+        for first, end in itertools.pairwise(cuts):
+            while first < end:
+                cut = end if end - first <= limit else _best_cut(text, offsets, first, limit)
+                yield ids[first:cut]
+                first = cut
+        before = some[-1]
+
+
+def _stretches(sentences: Iterable[str]) -> Iterator[list[str]]:
+    some, size = list[str](), 0
+    for sentence in sentences:
+        some.append(sentence)
+        if (size := size + len(sentence)) >= _CHARACTERS_AT_ONCE:
+            yield some
+            some, size = [], 0
+    yield from filter(None, [some])
+
+
+def _best_cut(text: str, offsets: Sequence[Span], first: int, limit: int) -> int:
+    """The last token within `limit` that begins a word or a clause, or else a character."""
+
+    def merit(token: int) -> int:
+        end, start = offsets[token - 1][1], offsets[token][0]
+        if start > end or (start == end > 0 and _CUTS[0].match(text, end - 1)):
+            return 2
+        return start == end and unicodedata.category(text[start : start + 1] or " ")[0] != "M"
+
+    return max(range(first + limit, first, -1), key=merit)
 
 
 def fitting_pieces(text: str, encode: Callable[[str], list[int]], limit: int) -> Iterator[str]:
     """Pieces of at most `limit` tokens that join to give `text`. No character is cut in two."""
     start = 0
     while start < len(text):
-        ahead = text[start : start + limit * _MOST_CHARACTERS_PER_TOKEN]
-        is_all = start + len(ahead) == len(text) and len(encode(ahead)) <= limit
-        piece = ahead if is_all else _first_piece(ahead, encode, limit)
+        size = 4 * limit  # It doubles until it holds too much, so that time is linear.
+        while (fits := len(encode(ahead := text[start : start + size])) <= limit) and (
+            start + size < len(text)
+        ):
+            size *= 2
+        piece = ahead if fits else _first_piece(ahead, encode, limit)
         yield piece
         start += len(piece)
 
@@ -84,9 +116,9 @@ def gather(
         yield part
 
 
-def even_parts(text: str, tokenizer: "Tokenizer", limit: int) -> list[list[int]]:
+def even_parts(text: str, tokenizer: Tokenizer, limit: int) -> list[list[int]]:
     """The whole text in as few parts as fit, of about one size, so that the last is not tiny."""
-    sentences = list(sentence_ids(text, tokenizer, limit))
+    sentences = list(sentence_ids(split_sentences(text), tokenizer, limit))
     fullest = list(gather(sentences, limit))
     even = list(gather(sentences, limit, sum(map(len, sentences)) / max(len(fullest), 1)))
     return [join(part) for part in min(even, fullest, key=len)]

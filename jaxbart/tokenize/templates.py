@@ -77,3 +77,21 @@ def fill_template(
             ids.append(language_id)
         types += [type_id] * (len(ids) - len(types))
     return Wrapped(ids, types, last_start)
+
+
+def reframed(wrapped: Wrapped, length: int, start: int | None, ends: Sequence[int]) -> Wrapped:
+    """A wrapped text of that `length`, as the labels of a decoder that begins with `start`.
+
+    Whether the template or the text has them, no opening token comes twice, and an EOS comes once.
+    """
+    first, end = wrapped.last_start, wrapped.last_start + length
+    opening, text, closing = wrapped.ids[:first], wrapped.ids[first:end], wrapped.ids[end:]
+    if opening and text[:first] == opening:
+        text = text[first:]
+    if opening[:1] == [start]:
+        opening = opening[1:]
+    own_end = [text.pop()] if text and text[-1] in ends else []
+    if not set(closing) & set(ends):
+        closing = own_end or [*closing, *ends[:1]]
+    ids = opening + text + closing
+    return Wrapped(ids, [0] * len(ids), len(opening))

@@ -13,7 +13,7 @@ from jaxbart.tokenize.definition import Definition, clean_spaces
 from jaxbart.tokenize.languages import Languages
 from jaxbart.tokenize.new_pieces import with_pieces
 from jaxbart.tokenize.splitters import Splitter
-from jaxbart.tokenize.templates import Wrapped, fill_template
+from jaxbart.tokenize.templates import Wrapped, fill_template, reframed
 
 __all__ = ["MASKS", "Tokenizer", "Wrapped"]
 
@@ -28,6 +28,7 @@ class Tokenizer:
         self._definition, self._languages = definition, languages
         self._special_tokens = self._is_target = False
         self._preceding: list[int] = []
+        self._frame: tuple[int | None, Sequence[int]] | None = None
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """The token ids of `text`, with no limit on their number.
@@ -136,6 +137,15 @@ class Tokenizer:
         changed._is_target = True
         return changed
 
+    def framed(self, start: int | None, ends: Sequence[int]) -> "Tokenizer":
+        """A tokenizer whose `wrap` leaves out a decoder's `start`, and closes with one of `ends`.
+
+        Templates differ: T5Gemma's opens with the start token itself, and adds no EOS.
+        """
+        changed = copy.copy(self)
+        changed._frame = (start, ends)
+        return changed
+
     @property
     def size(self) -> int:
         return self._splitter.size
@@ -191,12 +201,14 @@ class Tokenizer:
     ) -> list[int]:
         """The prompt for the assistant's next turn, from the checkpoint's chat template.
 
+        If the last message is the assistant's, the prompt ends inside it, so that it is continued.
+
         Args:
             messages: Each has a `role` and its `content`.
             variables: Further values that the template reads, such as `enable_thinking`.
         """
         template, variables = self._definition.chat_template, variables or {}
-        text = "".join(str(x) for values in (*messages, variables) for x in values.values())
+        text = template.text_of(messages, variables)
         _require_unicode(text)
         if not self._special_tokens:
             self._definition.warn_of_control_tokens(text)
@@ -205,7 +217,14 @@ class Tokenizer:
     def wrap(self, *texts: Sequence[int]) -> Wrapped:
         """Put the model's special tokens around the `text_ids` of one text or two."""
         language_id = self._languages.token_id(of_target=self._is_target)
-        return fill_template(self._definition.templates[len(texts)], texts, language_id)
+        wrapped = fill_template(self._definition.templates[len(texts)], texts, language_id)
+        return reframed(wrapped, len(texts[-1]), *self._frame) if self._frame else wrapped
+
+    @property
+    def opening(self) -> list[int]:
+        """The special tokens that come before a text."""
+        wrapped = self.wrap(())
+        return wrapped.ids[: wrapped.last_start]
 
     def text_limit(self, window: int, texts: int = 1) -> int:
         """The maximum length of the texts, if with their special tokens they must fit `window`."""
@@ -216,6 +235,11 @@ class Tokenizer:
         specials, unknown = self._definition.specials, self._definition.unknown_id
         pieces = self._splitter.pieces([id for id in ids if id != unknown and id not in specials])
         return (None if id == unknown else specials.get(id) or next(pieces, "") for id in ids)
+
+    def partial_bytes(self, id: int) -> bytes | None:
+        """The token's own bytes, if they are not whole characters."""
+        spelt = None if self.name(id) in self._definition.added else self._splitter.bytes_of(id)
+        return spelt if spelt and "\ufffd" in spelt.decode(errors="replace") else None
 
     def missing_pieces(self, text: str) -> set[str]:
         """What the vocabulary would need in order to spell the text with no unknown token."""

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 
 import jaxbart
 from jaxbart import functional as F
+from jaxbart.decoding import Options
 from tests.decoding.toy import as_lists
 from tests.support import all_tokens, family, reference
 
@@ -98,3 +99,14 @@ def test_a_prompt_of_vectors_is_continued_and_differentiated():
     expected = model.generate([[9, 8], [5, 6, 7, 4]], max_new_tokens=3)
     assert [as_lists(found, index) for index in range(2)] == list(map(all_tokens, expected))
     assert np.array_equal(slopes.any(-1), prompts > 0)
+
+
+def test_padding_is_masked_if_its_id_can_mean_nothing_else(tiny):
+    options, ids = tiny.options(max_new_tokens=4), np.array([[0, 9, 2, 1, 1], [0, 8, 7, 6, 2]])
+    search = jax.jit(partial(jaxbart.generate_tokens, config=tiny.config, options=options))
+    found = search(tiny.params, ids)
+    [alone] = tiny.generate([[0, 9, 2]], max_new_tokens=4)
+    assert_allclose(found.log_probs[0, 0], alone.log_probs, atol=1e-4)
+    given = [{}, {"pad_token_id": 0}, {"pad_token_id": 2, "eos_token_id": 2}]
+    each = [replace(Options(decoder_start_token_id=0, **x), num_beams=2) for x in given]
+    assert [(x.pad_token_id, x.padding_id) for x in each] == [(0, None), (0, 0), (2, None)]

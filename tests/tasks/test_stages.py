@@ -1,5 +1,6 @@
 """With no length limit, a model runs to its EOS, in caches that grow only if they must."""
 
+import jax.numpy as jnp
 import pytest
 from numpy.testing import assert_allclose
 
@@ -25,17 +26,25 @@ def submitted(monkeypatch):
     return tickets
 
 
+def never_ends_early(scores, history):
+    return scores.at[2].set(jnp.where(history.length < 70, -jnp.inf, scores[2]))
+
+
 @pytest.mark.parametrize(
-    "options", [{"num_beams": 3, "length_penalty": 2.0}, {"do_sample": True, "seed": 1}]
+    "options",
+    [
+        {"num_beams": 3, "length_penalty": 2.0},
+        {"do_sample": True, "seed": 1},
+        {"num_beams": 3, "required_phrases": [[70]], "logits_processor": [never_ends_early]},
+    ],
 )
 def test_stages_give_the_results_of_one_attempt(tiny, monkeypatch, submitted, options):
     expected = tiny.generate(TEXTS, max_length=160, **options)
     submitted.clear()
     monkeypatch.setattr(stages, "_FIRST_LENGTH", 8)
     results = tiny.generate(TEXTS, max_length=None, **options)
-    limits = [ticket.request.options.longest for ticket in submitted]
-    assert limits.count(8) == len(TEXTS) > limits.count(160)
-    assert 32 in limits
+    limits = [ticket.request.give_up_after for ticket in submitted]
+    assert (limits.count(7), 31 in limits) == (len(TEXTS), True)
     assert list(map(all_tokens, results)) == list(map(all_tokens, expected))
     assert [x.finish_reason for x in results] == [x.finish_reason for x in expected]
     assert_allclose([x.score for x in results], [x.score for x in expected], atol=1e-3)
@@ -46,7 +55,7 @@ def test_many_short_sources_begin_with_a_small_cache(tiny, submitted):
     expected = tiny.generate(sources[:8], **options) + tiny.generate(sources[8:], **options)
     submitted.clear()
     assert [x.tokens for x in tiny.generate(sources, **options)] == [x.tokens for x in expected]
-    assert [ticket.request.options.longest for ticket in submitted[:9]] == [64] * 9
+    assert [ticket.request.give_up_after for ticket in submitted[:9]] == [63] * 9
 
 
 def test_results_that_are_no_longer_wanted_free_their_slots(tiny, submitted):

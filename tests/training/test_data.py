@@ -1,6 +1,7 @@
 """From rows of a file to packed batches, for each task."""
 
 import itertools
+import json
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.testing import assert_allclose
 
 from jaxbart import Config, JaxbartError, TruncationWarning, training
 from jaxbart.engine.examples import IGNORED, pad_examples
+from jaxbart.tokenize import sentences
 from jaxbart.training import Recipe
 from jaxbart.training.data import pipeline
 from jaxbart.training.data.corpus import Corpus, write_corpus
@@ -210,3 +212,43 @@ def test_a_learnt_vocabulary_splits_text_as_sentencepiece_does_with_barts_ids(tm
     assert learn_tokenizer(["ab"], Config.preset("transformer-tiny"), 0).size < 20
     with pytest.raises(JaxbartError, match="vocab_size=N"):
         learn_tokenizer([text], Config.preset("transformer-tiny", vocab_size=9), 0)
+
+
+def examples_of(name, path, **settings):
+    runtime = family(name)._runtime
+    recipe = Recipe(model=name, train=path, out="unused", **settings)
+    objective = objective_for(recipe)(recipe, runtime.settings, runtime.tokenizer)
+    return list(objective.stored(objective.records(recipe, recipe.train), "a"))
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "opening", "end"),
+    [("t5gemma", 2, [], 1), ("t5", 0, [], 1), ("bart", 2, [0], 2)],
+)
+def test_a_target_has_one_start_and_one_end(tmp_path, name, start, opening, end):
+    tokenizer = family(name).tokenizer
+    targets = ["cold", f"cold{tokenizer.name(end)}"]
+    path = write_rows(tmp_path / "rows.jsonl", [{"source": "hot", "target": x} for x in targets])
+    ids = [*opening, *tokenizer.text_ids("cold")]
+    for example in examples_of(name, path, special_tokens=True):
+        assert (example["target"], example["labels"]) == ([start, *ids], [*ids, end])
+    if name == "t5gemma":
+        [restored] = examples_of(
+            name, path, task="denoise", noise="deletion", source_field="source"
+        )[:1]
+        assert restored["labels"] == [*tokenizer.text_ids("hot"), end]
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gpt2"])
+@pytest.mark.parametrize("suffix", [".jsonl", ".txt"])
+def test_a_language_model_learns_the_ids_of_the_text_as_it_stands(
+    tmp_path, monkeypatch, name, suffix
+):
+    monkeypatch.setattr(sentences, "_CHARACTERS_AT_ONCE", 20)
+    text, path = "It ends.\nThen more.\n\n  Bye. A mill!\n" * 2, tmp_path / f"text{suffix}"
+    path.write_text(text if suffix == ".txt" else json.dumps({"text": text}), newline="\r\n")
+    tokenizer, [end] = family(name).tokenizer, family(name).options().eos_token_id
+    for limit in (160, 12):
+        examples = examples_of(name, path, task="causal-lm", max_length=limit)
+        blocks = [[*x["target"], x["labels"][-1]][len(tokenizer.opening) :] for x in examples]
+        assert sentences.join(blocks) == [*tokenizer.text_ids(text), end]

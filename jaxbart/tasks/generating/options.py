@@ -64,18 +64,19 @@ def _texts_as_ids(runtime: Runtime, asked: Mapping[str, Any], forced_bos: Any) -
         ]
     if has_items(choices) and is_list_of(choices, lambda choice: isinstance(choice, str)):
         is_opened = not runtime.config.has_encoder or forced_bos is not None or has_items(prefix)
+        opening = [] if is_opened else runtime.settings.framed(runtime.tokenizer.target).opening
         found["choices"] = _text_choices(
-            runtime.tokenizer, tuple(map(str, asked["choices"])), is_opened
+            runtime.tokenizer, tuple(map(str, asked["choices"])), tuple(opening)
         )
     return found
 
 
 @functools.lru_cache(maxsize=2)  # A long list takes seconds, and is mostly used again.
-def _text_choices(tokenizer: Tokenizer, texts: tuple[str, ...], is_opened: bool) -> Choices:
-    """Unless the output `is_opened` already, each choice begins as a target does in training."""
+def _text_choices(
+    tokenizer: Tokenizer, texts: tuple[str, ...], opening: tuple[int, ...]
+) -> Choices:
+    """Each choice begins with the `opening`, as a target does in training."""
     target, by_ids = tokenizer.target, dict[tuple[int, ...], str]()
-    template = target.wrap(())
-    opening = [] if is_opened else template.ids[: template.last_start]
     for text in texts:
         ids = target.text_ids(text)
         require(bool(ids), "Each of the choices", text, "some text")

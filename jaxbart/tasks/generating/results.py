@@ -30,6 +30,7 @@ class Result:
         alternatives: the further results of `num_return_sequences`; beams come best first.
         parts: for an input that was read in parts, the result of each.
         alignment: with `align=True`, a link for each word of `text`.
+        untranslated: the sentences that a translation has in their source language.
 
     Examples:
         >>> [result] = jaxbart.from_config(tiny).generate([[5, 6, 7]], max_new_tokens=4)
@@ -44,6 +45,7 @@ class Result:
     alternatives: tuple["Result", ...] = ()
     parts: tuple["Result", ...] = ()
     alignment: tuple[Link, ...] = ()
+    untranslated: tuple[str, ...] = ()
 
     @property
     def score(self) -> float:

@@ -1,9 +1,9 @@
 """Keep a generous length limit from costing memory.
 
 A cache is as large as the length limit allows, and most outputs end long before the model's limit.
-So a request with no limit of its own, or one of many short sentences, is first decoded with a
-short limit, and again with a longer one only if it reaches that. The result is the same as that of
-a single attempt.
+So a request with no limit of its own, or one of many short sentences, is first decoded with a small
+cache, and again with a larger one only if it outgrows that. Its options stay as they are, so its
+result is that of a single attempt.
 """
 
 import collections
@@ -42,11 +42,10 @@ def _attempt(runtime: Runtime, tickets: Sequence[Ticket], length: int) -> None:
     def settle_or_retry(ticket: Ticket, limit: int | None, attempt: Future[Sequences]) -> None:
         try:
             found = attempt.result()
-            if limit and found.lengths.max() == limit:
+            if limit and not found.lengths.any():
                 _attempt(runtime, [ticket], (limit + 1) * _GROWTH)
             else:
-                wanted = ticket.request.options.num_return_sequences
-                ticket.settle(Sequences(*(array[:wanted] for array in found)))
+                ticket.settle(found)
         except Exception as error:  # A callback's error would be lost, and its caller left waiting.
             ticket.settle(error)
 
@@ -55,14 +54,12 @@ def _attempt(runtime: Runtime, tickets: Sequence[Ticket], length: int) -> None:
 
     requests = [_shortened(runtime, ticket.request, length) for ticket in tickets]
     for ticket, attempt in zip(tickets, runtime.engine.submit_all(requests), strict=True):
-        is_shortened = attempt.request is not ticket.request
-        limit = attempt.request.options.max_new_tokens if is_shortened else None
-        attempt.add_done_callback(partial(settle_or_retry, ticket, limit))
+        attempt.add_done_callback(partial(settle_or_retry, ticket, attempt.request.give_up_after))
         ticket.add_done_callback(partial(cancel, attempt))
 
 
 def _shortened(runtime: Runtime, request: Request, length: int) -> Request:
-    """The request itself, unless a shorter limit is worth trying."""
+    """The request itself, unless a smaller cache is worth trying."""
     options = request.options
     prompt = len(options.prompt if runtime.config.has_encoder else request.ids)
     shortest, longest = (x.given(prompt) for x in (options.lower_bound, options.upper_bound))
@@ -70,11 +67,4 @@ def _shortened(runtime: Runtime, request: Request, length: int) -> Request:
     new_tokens = power_of_two_bucket(2 * (shortest - prompt), length, longest) - 1
     is_worth_it = is_generous and prompt + new_tokens <= longest // 2
     is_worth_it = is_worth_it and options.needed_tokens <= new_tokens // 2
-    # With "never", when a beam search stops depends on its limit.
-    if not is_worth_it or options.early_stopping == "never":
-        return request
-    # Any beam that reaches the limit might have gone on to be the best, so all are returned.
-    # A search with required phrases stops by the number of results, so that number must stay.
-    returned = options.num_return_sequences if options.required_phrases else options.beams
-    options = replace(options, max_new_tokens=new_tokens, num_return_sequences=returned)
-    return replace(request, options=options, reserved_length=0)
+    return replace(request, give_up_after=new_tokens) if is_worth_it else request

@@ -13,7 +13,7 @@ class Seq2Seq(Objective):
 
     @classmethod
     def targets(cls, records: Iterable[Record]) -> Iterator[str]:
-        return (record.values[1] for record in records)
+        return (record.values[1].strip() for record in records)
 
     def source_ids(self, text: str) -> list[int] | None:
         """With the recipe's prefix, or None if the text is skipped for its length."""
@@ -23,6 +23,6 @@ class Seq2Seq(Objective):
         return source.ids if source else None
 
     def examples_of(self, *values: Any) -> Iterator[Example]:
-        source, tokenizer = self.source_ids(values[0]), self.tokenizer.target
+        source, tokenizer = self.source_ids(values[0]), self.settings.framed(self.tokenizer.target)
         if source and (target := self._fitted(tokenizer, tokenizer.text_ids(values[1]))):
             yield teacher_forced(source, target.ids, self.settings.start_token)

@@ -1,16 +1,18 @@
 """Learning from text alone, which is cut into blocks at the ends of sentences."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from jaxbart.decoding.options import as_ids
 from jaxbart.engine.examples import IGNORED, Example, teacher_forced
 from jaxbart.errors import JaxbartError, blamed_on
 from jaxbart.files.records import Record
 from jaxbart.hub.settings import Settings
-from jaxbart.tokenize.sentences import gather, join, sentence_ids
+from jaxbart.tokenize.sentences import gather, join, sentence_ids, split_sentences
 from jaxbart.tokenize.tokenizer import Tokenizer
 from jaxbart.training import noise
 from jaxbart.training.objectives.base import Objective
@@ -25,17 +27,29 @@ class _FromBlocks(Objective):
 
     def _blocks(self, records: Iterable[Record]) -> Iterator[tuple[list[list[int]], bool]]:
         """Runs of sentences that fit the limit, and whether each ends its text. None is dropped."""
-        numbers, limit = itertools.count(), self.tokenizer.text_limit(self.limit)
-
-        def sentences(record: Record) -> Iterator[list[int]]:
-            with blamed_on(record.place):
-                yield from sentence_ids(" " * record.is_line + record.text, self.tokenizer, limit)
-
+        numbers, tokenizers = itertools.count(), (self.tokenizer, self._labels_tokenizer)
+        limit = min(tokenizer.text_limit(self.limit) for tokenizer in tokenizers)
         # The lines of a text file run on, while each row of other files is a text of its own.
         for _, text in itertools.groupby(records, lambda x: x.id if x.is_line else next(numbers)):
-            blocks = gather(itertools.chain.from_iterable(map(sentences, text)), limit)
-            for block, following in itertools.pairwise(itertools.chain(blocks, [[]])):
-                yield block, not following
+            first = next(text)
+            lines = (split_sentences(x.running_text) for x in itertools.chain([first], text))
+            ids = sentence_ids(itertools.chain.from_iterable(lines), self.tokenizer, limit)
+            with blamed_on(first.place):
+                for block, following in itertools.pairwise(
+                    itertools.chain(gather(ids, limit), [[]])
+                ):
+                    yield block, not following
+
+    @cached_property
+    def _labels_tokenizer(self) -> Tokenizer:
+        """Not that of targets, since a restored text keeps the language of its source."""
+        if len(self.config.sides) == 1:
+            return self.tokenizer
+        return self.settings.framed(self.tokenizer)
+
+    def _restoring(self, source: Sequence[int], target: Sequence[int]) -> Example:
+        source, target = self.tokenizer.wrap(source).ids, self._labels_tokenizer.wrap(target).ids
+        return teacher_forced(source, target, self.settings.start_token)
 
     def _mask_id(self) -> int:
         mask_id = self.tokenizer.mask_id
@@ -63,7 +77,7 @@ class Denoise(_FromBlocks):
         self._noise = noise.chain(*(makers[name]() for name in recipe.noise))
 
     def drawn(self, stored: Any, rng: np.random.Generator) -> Example:
-        start = self.tokenizer.wrap([]).last_start
+        start = len(self.tokenizer.opening)
         ids = stored["source"][start : start + len(stored["sentences"])]
         noisy = self._noise(noise.Document(ids, stored["sentences"]), rng)
         source = self.tokenizer.wrap(noisy.tokens.tolist()).ids
@@ -71,9 +85,8 @@ class Denoise(_FromBlocks):
 
     def _from_records(self, records: Iterable[Record]) -> Iterator[Example]:
         for block, _ in self._blocks(records):
-            ids, numbers = self.tokenizer.wrap(join(block)).ids, noise.Document.of(block).sentences
-            example = teacher_forced(ids, ids, self.settings.start_token)
-            yield example | {"sentences": numbers.tolist()}
+            example = self._restoring(text := join(block), text)
+            yield example | {"sentences": noise.Document.of(block).sentences.tolist()}
 
 
 class RestoreSpans(_FromBlocks):
@@ -92,8 +105,7 @@ class RestoreSpans(_FromBlocks):
         self._corrupt = noise.SpanCorruption(tokenizer.sentinel_ids, rate)
 
     def drawn(self, stored: Any, rng: np.random.Generator) -> Example:
-        source, target = (self.tokenizer.wrap(x).ids for x in self._corrupt(stored["text"], rng))
-        return teacher_forced(source, target, self.settings.start_token)
+        return self._restoring(*self._corrupt(stored["text"], rng))
 
     def _from_records(self, records: Iterable[Record]) -> Iterator[Example]:
         rng = np.random.default_rng(0)
@@ -134,10 +146,14 @@ class CausalLanguage(_FromBlocks):
 
     @classmethod
     def targets(cls, records: Iterable[Record]) -> Iterator[str]:
-        return (record.text for record in records)
+        return (record.running_text for record in records)
 
     def _from_records(self, records: Iterable[Record]) -> Iterator[Example]:
-        end = np.atleast_1d(self.settings.options.get("eos_token_id", []))[:1].tolist()
+        opening, ends = self.tokenizer.opening, as_ids(self.settings.options.get("eos_token_id"))
         for block, is_last in self._blocks(records):
-            if len(ids := self.tokenizer.wrap(join(block)).ids + end * is_last) > 1:
+            ids = join(block)
+            # With `special_tokens`, a text may have its own start and end.
+            ids = ids if ids[: len(opening)] == opening else opening + ids
+            ids += ends[:1] if is_last and ids[-1] not in ends else []
+            if len(ids) > 1:
                 yield {"target": ids[:-1], "labels": ids[1:]}

@@ -27,7 +27,7 @@ _log = logging.getLogger("jaxbart")
 
 
 def breaks_in(texts: Iterable[str]) -> set[str]:
-    return {found for text in texts for found in _BREAK.findall(text.strip())}
+    return {found for text in texts for found in _BREAK.findall(text)}
 
 
 def missing_tokens(recipe: Recipe, tokenizer: Tokenizer, targets: Iterable[str]) -> list[str]:
