@@ -16,6 +16,11 @@ def one_line(text: str) -> str:
     return _CONTROLS.sub(" ", text)
 
 
+def as_document(text: str) -> str:
+    """The text with its own line ends but the last `\\n`, which whoever prints it adds."""
+    return _CONTROLS.sub(lambda x: x[0] if x[0].isspace() else " ", text.removesuffix("\n"))
+
+
 def progress_bar() -> "Progress":
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress

@@ -1,6 +1,5 @@
 """Groups of flags that several commands share. Each group is a function's signature."""
 
-import dataclasses
 import inspect
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -9,11 +8,11 @@ from typing import Annotated, Any, Literal
 import typer
 
 from jaxbart.config import Precision
-from jaxbart.decoding.options import BIASES, IDS, RUNS, SAMPLING, Options
+from jaxbart.decoding.options import BIASES, DECLARED, IDS, RUNS, SAMPLING
 from jaxbart.errors import JaxbartError
-from jaxbart.files.lists import read_lines
 from jaxbart.files.records import ReadOptions
 from jaxbart.files.rows import InputFormat
+from jaxbart.files.text import read_lines
 
 _STOPPING_RULES = {"true": True, "false": False, "never": "never"}
 # The options whose flags take text where `Options` has ids, or a word where it has a value.
@@ -26,7 +25,7 @@ _FLAG_TYPES: dict[str, Any] = {
 _EXAMPLES = {IDS: "7,8", RUNS: "[[7, 8], [9]]", BIASES: "[[[7, 8], -2.5]]"}
 _AS_JSON = {
     option.name: _EXAMPLES[option.metadata["rule"]]
-    for option in dataclasses.fields(Options)
+    for option in DECLARED
     if option.metadata["rule"] in _EXAMPLES and option.name not in _FLAG_TYPES
 }
 Command = Callable[..., None]
@@ -149,7 +148,7 @@ def _decoding_flags() -> Iterator[inspect.Parameter]:
 
     yield parameter("drafts", bool, model_flag("Check copied tokens several at a time."))
     yield parameter("seed", int, panel(SAMPLING)("Make samples repeatable."))
-    for option in dataclasses.fields(Options):
+    for option in DECLARED:
         if help := option.metadata["help"]:
             kind = _FLAG_TYPES.get(option.name, str if option.name in _AS_JSON else option.type)
             yield parameter(option.name, kind, panel(option.metadata["group"])(help))

@@ -63,12 +63,13 @@ def generate(files: Files, long: AnyLong = "error", task: TaskName = None, **fla
 def _generate(
     files: list[str], log_probs: bool, stream: bool, field: str | None = None, **flags: Any
 ) -> None:
-    job = Job("generate", files, [field_or_default(field, "text")], flags, log_probs=log_probs)
+    is_document = (flags["task"] or "").startswith("translation") and flags["long"] == "chunk"
+    fields, is_verbatim = [field_or_default(field, "text")], is_document or bool(flags.get("align"))
+    job = Job("generate", files, fields, flags, is_verbatim=is_verbatim, log_probs=log_probs)
     if stream and (job.as_jsonl or job.output):
         raise JaxbartError("--stream prints plain text; leave out --format jsonl and --output.")
     if log_probs and not job.as_jsonl:
         raise JaxbartError("--log-probs needs --format jsonl.")
-    is_document = (flags["task"] or "").startswith("translation") and flags["long"] == "chunk"
     with job:
         from jaxbart.tasks.generating.dispatch import generation_task, streaming_task
 
@@ -97,13 +98,13 @@ def run_generation(
         raise JaxbartError("--align needs --format jsonl.")
 
     def show(result: "Result") -> Shown:
-        lines = []
-        for each in (result, *result.alternatives):
+        for each in (results := (result, *result.alternatives)):
             warning.check(each)
-            lines += each.text.split("\n") if keep_lines else [each.text]
-        return Shown(lines, _fields(result, log_probs))
+        texts, fields = [x.text for x in results], _fields(result, log_probs)
+        return Shown(texts, fields, _fault(result), is_document=keep_lines)
 
-    with _LengthWarning(job) as warning:
+    with _LengthWarning(job) as warning, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* left untranslated")  # The row's error says so.
         job.run(partial(make_task, first_number=job.good_rows_done), show)
 
 
@@ -135,7 +136,14 @@ def _print_pieces(warning: _LengthWarning, pieces: Generator[str, None, "Result"
 
     print_stream(keeping_result())
     warning.check(results[0])
-    return Shown([""], {})
+    return Shown([""], {}, _fault(results[0]))
+
+
+def _fault(result: "Result") -> str | None:
+    if not (left := result.untranslated):
+        return None
+    subject = "a sentence was" if len(left) == 1 else f"{len(left):,} sentences were"
+    return f"{subject} left untranslated, beginning with {left[0][:60]!r}; reword or translate it."
 
 
 def _fields(result: "Result", log_probs: bool) -> dict[str, Any]:
@@ -144,6 +152,8 @@ def _fields(result: "Result", log_probs: bool) -> dict[str, Any]:
         fields["log_probs"] = result.log_probs
     if result.alternatives:
         fields["alternatives"] = [_fields(other, log_probs) for other in result.alternatives]
+    if result.untranslated:
+        fields["untranslated"] = result.untranslated
     if result.alignment:
         fields["alignment"] = [link._asdict() for link in result.alignment]
     if result.parts:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jaxbart.cli import startup
-from jaxbart.cli.display import one_line, with_progress
+from jaxbart.cli.display import as_document, one_line, with_progress
 from jaxbart.cli.flags import pop_read_options
 from jaxbart.errors import JaxbartError
 from jaxbart.files.inputs import Inputs
@@ -15,6 +15,7 @@ from jaxbart.files.json_rows import json_line
 from jaxbart.files.output import Output, OutputFile, OutputRow
 from jaxbart.files.records import Record, scan_records
 from jaxbart.files.rows import Field
+from jaxbart.files.text import verbatim
 from jaxbart.storage import require_local
 
 if TYPE_CHECKING:
@@ -28,6 +29,8 @@ class Shown(NamedTuple):
 
     lines: list[str]
     fields: dict[str, Any]
+    fault: str | None = None  # It makes the row a bad one, though it is written.
+    is_document: bool = False  # Its texts keep their line breaks.
 
 
 class Job(ExitStack):
@@ -38,6 +41,7 @@ class Job(ExitStack):
         fields: what to take from each row of `files`.
         flags: those of `JOB_FLAGS`, the model, and the task's settings.
         first_input: goes before each row's values, such as one question for all texts.
+        is_verbatim: the task keeps the layout or gives offsets, so its text is not tidied.
         former_defaults: see `OutputFile`.
         display: any other setting that changes what is written.
     """
@@ -50,6 +54,7 @@ class Job(ExitStack):
         flags: dict[str, Any],
         *,
         first_input: str | None = None,
+        is_verbatim: bool = False,
         former_defaults: dict[str, Any] | None = None,
         **display: Any,
     ) -> None:
@@ -57,7 +62,7 @@ class Job(ExitStack):
         self._files, self._fields, self.flags = files, fields, dict(flags)
         self._options = pop_read_options(self.flags)
         self._common = [] if first_input is None else [first_input]
-        self._former_defaults = former_defaults or {}
+        self._is_verbatim, self._former_defaults = is_verbatim, former_defaults or {}
         self.output: str | None = self.flags.pop("output", None)
         require_local(Path(self.output or ""))
         named = "jsonl" if (self.output or "").lower().endswith((".jsonl", ".ndjson")) else "text"
@@ -105,6 +110,7 @@ class Job(ExitStack):
     ) -> Iterator[OutputRow]:
         """Every row is checked at once, and run only as the results are taken."""
         runtime = startup.load_runtime(self.flags)
+        self._output.use_code(startup.imported_code_digests(self.flags))
         self.enter_context(startup.interruptible())
         task = make_task(runtime, **startup.task_settings(self.flags))
         prepared = Inputs((self._prepared(task, row) for row in self._output.missing()), self)
@@ -125,6 +131,8 @@ class Job(ExitStack):
     def _prepared(self, task: "Task[Any, Any]", row: Record) -> Record:
         """The row, with its values replaced by its key and the task's prepared input."""
         key, inputs = self._inputs.key(row), (*self._common, *row.values)
+        if self._is_verbatim and inputs:
+            inputs = (*inputs[:-1], verbatim(inputs[-1]))
         try:
             item = (
                 None if row.fault else task.prepare(inputs if inputs[1:] else inputs[0], row.place)
@@ -134,8 +142,11 @@ class Job(ExitStack):
         return row._replace(values=[key, item])
 
     def _output_row(self, row: Record, shown: Shown) -> OutputRow:
+        if shown.fault:
+            self._failed += 1
+            print(one_line(f"error: {row.place}: {shown.fault}"), file=sys.stderr)
         if self.as_jsonl:
             text = json_line(({} if row.id is None else {"id": row.id}) | shown.fields)
         else:
-            text = "\n".join(map(one_line, shown.lines))
-        return OutputRow(text, failed=bool(row.fault), input_key=row.values[0])
+            text = "\n".join(map(as_document if shown.is_document else one_line, shown.lines))
+        return OutputRow(text, failed=bool(row.fault or shown.fault), input_key=row.values[0])

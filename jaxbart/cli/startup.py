@@ -2,10 +2,15 @@
 
 import functools
 import signal
+import site
+import sys
+import sysconfig
 import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from inspect import ismodule
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxbart.cli.notices import CompileNotice
@@ -41,6 +46,21 @@ def model_digests(flags: dict[str, Any]) -> dict[str, str]:
     folder = locate(flags["model"], flags.get("revision"), subfolder=flags.get("subfolder"))
     code = [ModuleFunction.named(flags["module"]).file] if "module" in flags else []
     return file_digests(folder) | {file.name: digest(file) for file in code}
+
+
+def imported_code_digests(flags: dict[str, Any]) -> dict[str, str]:
+    """Once a `--module` is built: a digest of each imported file that is not an installed one."""
+    if "module" not in flags:
+        return {}
+    installed = [*map(sysconfig.get_path, ("stdlib", "scripts")), *site.getsitepackages()]
+    installed += [site.getusersitepackages(), str(Path(__file__).parents[1])]
+    files = {name: vars(x).get("__file__") for name, x in [*sys.modules.items()] if ismodule(x)}
+    paths = {name: Path(file) for name, file in files.items() if isinstance(file, str)}
+    return {
+        name: digest(path)
+        for name, path in paths.items()
+        if not any(map(path.is_relative_to, installed)) and path.is_file()
+    }
 
 
 def load_runtime(flags: dict[str, Any]) -> "Runtime":

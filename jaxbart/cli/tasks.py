@@ -115,7 +115,7 @@ def tag(files: Files, field: TextField = None, **flags: Any) -> None:
         found = (f"{' '.join(x.text.split())} ({x.label})" for x in tagging.entities)
         return Shown(["\t".join(found)], asdict(tagging))
 
-    with Job("tag", files, [field_or_default(field, "text")], flags) as job:
+    with Job("tag", files, [field_or_default(field, "text")], flags, is_verbatim=True) as job:
         from jaxbart.tasks.tag import Tagger
 
         job.run(Tagger, show)
@@ -143,10 +143,8 @@ def answer(
 ) -> None:
     """Find the span of a text, of any length, that answers a question."""
     asked = [] if question else [Field(question_field, "--question-field")]
-    job = Job(
-        "answer", files, [*asked, field_or_default(field, "context")], flags, first_input=question
-    )
-    with job:
+    fields = [*asked, field_or_default(field, "context")]
+    with Job("answer", files, fields, flags, first_input=question, is_verbatim=True) as job:
         from jaxbart.tasks.answer import Answerer
 
         job.run(Answerer, lambda x: Shown([x.answer], asdict(x)))

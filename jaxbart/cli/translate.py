@@ -10,7 +10,7 @@ from jaxbart.cli.flags import JOB_FLAGS, Files, TextField, model_flag, task_flag
 from jaxbart.cli.generate import run_generation
 from jaxbart.cli.job import Job
 from jaxbart.errors import JaxbartError
-from jaxbart.files.lists import read_glossary
+from jaxbart.files.glossaries import read_glossary
 from jaxbart.files.rows import field_or_default
 from jaxbart.tokenize.languages import M2M100
 
@@ -25,7 +25,7 @@ def translate(
     model: Annotated[str | None, model_flag("By default, the pair's OPUS-MT model.")] = None,
     glossary: Annotated[
         str | None,
-        task_flag("A CSV, TSV or JSON file of terms and the translations they must have."),
+        task_flag("A table or JSON file of terms, and the translations they must have."),
     ] = None,
     protect: Annotated[
         bool, task_flag("Keep markup, code, placeholders, addresses and unspellable names.")
@@ -44,7 +44,7 @@ def translate(
         flags |= {"model": model, "source_language": source, "target_language": target}
     with (
         _naming_another_model(source, target) if model is None else nullcontext(),
-        Job("translate", files, [field_or_default(field, "text")], flags) as job,
+        Job("translate", files, [field_or_default(field, "text")], flags, is_verbatim=True) as job,
     ):
         from jaxbart.tasks.translate import Translator
 

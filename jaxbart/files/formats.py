@@ -42,6 +42,13 @@ def format_by_name(name: str) -> InputFormat | None:
     return _BY_SUFFIX.get(Path(name.lower().removesuffix(".gz")).suffix)
 
 
+def is_named_as_text(path: Path) -> bool:
+    """Whether it is a text file, or a folder of them."""
+    return all(
+        format_by_name(x.name) == "text" for x in (files_in(path) if path.is_dir() else [path])
+    )
+
+
 def format_by_signature(head: bytes) -> InputFormat | None:
     """The binary format that a file's first bytes announce, if any."""
     return next((format for start, format in _SIGNATURES.items() if head.startswith(start)), None)

@@ -22,7 +22,7 @@ from jaxbart.files.records import Record
 from jaxbart.storage import VERSION_KEY, cannot_write, only_writer, whole_or_absent
 
 _REMEDY = "delete it, or choose another --output"
-_MODEL_FILES = "model_files"
+_MODEL_FILES, _IMPORTS = "model_files", "imports"
 
 
 class OutputRow(NamedTuple):
@@ -42,6 +42,9 @@ class Output:
     def missing(self) -> Iterator[Record]:
         """The inputs that have no result yet."""
         return iter(self._inputs)
+
+    def use_code(self, digests: dict[str, str]) -> None:
+        """Record the digests of the user's Python modules, unless the job began with others."""
 
     def write(self, rows: Iterable[OutputRow]) -> None:
         """Take a row for each of `missing`, in order."""
@@ -101,10 +104,20 @@ class OutputFile(Output):
                 f"{self._path} was begun before the model's {' and '.join(changed[:3])} changed; "
                 f"{_REMEDY}."
             )
-        header = self.settings | {_MODEL_FILES: before}
+        imports = {_IMPORTS: self._header[_IMPORTS]} if _IMPORTS in self._header else {}
+        header = self.settings | {_MODEL_FILES: before} | imports
         if self._header.get(VERSION_KEY) == 1:
             write_journal(self._journal, header, self._entries())
         self._header = header
+
+    def use_code(self, digests: dict[str, str]) -> None:
+        before = self._header.get(_IMPORTS, {})
+        if changed := sorted(x for x in before.keys() & digests.keys() if before[x] != digests[x]):
+            raise JaxbartError(
+                f"{self._path} was begun before {changed[0]}, which --module imports, changed; "
+                f"{_REMEDY}."
+            )
+        self._header |= {_IMPORTS: before | digests} if digests else {}
 
     def missing(self) -> Iterator[Record]:
         pairs = itertools.zip_longest(self._inputs, self._kept())
@@ -133,7 +146,8 @@ class OutputFile(Output):
         header = self._header = read_header(self._journal)
         inherited = {name: x for name, x in former_defaults.items() if header.get(name) == x}
         self.settings = inherited | self.settings
-        names = (self.settings.keys() | header.keys()) - {VERSION_KEY, _MODEL_FILES, "inputs"}
+        names = self.settings.keys() | header.keys()
+        names -= {VERSION_KEY, _MODEL_FILES, _IMPORTS, "inputs"}
         changed = {name for name in names if self.settings.get(name) != header.get(name)}
         try:
             if header.get(VERSION_KEY) == 1 and header.get("inputs") != self._inputs.digest():

@@ -23,6 +23,8 @@ from jaxbart.files.text import (
     first_bytes,
     numbered_lines,
     open_bytes,
+    running_lines,
+    verbatim,
     whole_text,
 )
 from jaxbart.files.workbooks import workbook_rows
@@ -64,9 +66,16 @@ class Record(NamedTuple):
     def text(self) -> str:
         return self.values[0]
 
+    @property
+    def running_text(self) -> str:
+        """The text. A line of a longer one comes with the line breaks and spaces before it."""
+        return verbatim(self.text) if self.is_line else self.text
 
-class _Line(str):
+
+class _Line(NamedTuple):
     """A line of a longer text."""
+
+    text: str
 
 
 def read_records(
@@ -96,7 +105,8 @@ def scan_records(
         name, count = display_name(file), 0
         for place, row in _rows(file, fields, options, by_line, display_name(path)):
             record, count = _record(place, row, fields), count + 1
-            is_named_text = is_folder and isinstance(row, str) and format_by_name(file) == "text"
+            is_text = isinstance(row, str | _Line)
+            is_named_text = is_folder and is_text and format_by_name(file) == "text"
             yield record._replace(id=Path(file).name) if is_named_text else record
         if count == 0:
             raise JaxbartError(f"{name} has no rows; give it some text.")
@@ -152,7 +162,7 @@ def _rows(
         if format == "xlsx":
             yield from workbook_rows(raw, name, fields)
             return
-        with as_text(raw, name, options.encoding) as file:
+        with as_text(raw, name, options.encoding, keeps_line_ends=True) as file:
             if format in (None, "text") and not (options.lines or options.input_format):
                 format = format_by_content(file, name, fields)
             if format in ("csv", "tsv"):
@@ -178,9 +188,10 @@ def _check_plain_text_will_do(name: str, fields: Sequence[Field]) -> None:
 
 
 def _text_rows(file: IO[str], name: str, lines: bool, by_line: bool) -> Iterator[Row]:
-    if lines or by_line:
-        for number, line in numbered_lines(file, name):
-            yield f"{name}, line {number}", line if lines else _Line(line)
+    if lines:
+        yield from ((f"{name}, line {number}", x) for number, x in numbered_lines(file, name))
+    elif by_line:
+        yield from ((f"{name}, line {number}", _Line(x)) for number, x in running_lines(file, name))
     else:
         yield name, whole_text(file, name)
 
@@ -188,7 +199,8 @@ def _text_rows(file: IO[str], name: str, lines: bool, by_line: bool) -> Iterator
 def _record(place: str, row: Any, fields: Sequence[Field]) -> Record:
     if isinstance(row, JaxbartError):
         return Record((), place, fault=str(row))
-    named = {fields[0].name: str(row)} if isinstance(row, str) else row
+    whole = row.text if isinstance(row, _Line) else row
+    named = {fields[0].name: whole} if isinstance(whole, str) else whole
     if not isinstance(named, dict):
         example = json.dumps({field.name: "..." for field in fields})
         return Record((), place, fault=f"{place} must be an object such as {example}.")
@@ -224,7 +236,8 @@ def _value(place: str, row: dict[str, Any], field: Field) -> Any:
 
 def _with_class_name(value: Any, row: dict[str, Any], field: Field) -> Any:
     key = find_key(row, field.class_name_key)
-    is_number = type(value) in (int, str) and re.fullmatch(r"\d{1,9}", str(value))
+    is_bare = isinstance(value, int | str) and not isinstance(value, NamedClass)
+    is_number = is_bare and re.fullmatch(r"\d{1,9}", str(value))
     if key and is_number and isinstance(row[key], str) and row[key].strip():
         return NamedClass.of(row[key].strip(), int(value))
     return value

@@ -11,10 +11,12 @@ from typing import IO, Any, NamedTuple
 from jaxbart.errors import JaxbartError
 from jaxbart.files.headers import TITLE_LINES, Header, choose_header, require_distinct_columns
 from jaxbart.files.rows import LARGEST_ROW, Field, Row, find_key
-from jaxbart.files.text import first_line, limited_lines
+from jaxbart.files.text import first_line, limited_lines, tidied
 
 _SEPARATORS = ",\t;|"
 _COLUMN_NAME = re.compile(r"[^\W\d][\w .#/()-]{0,40}|Unnamed: \d+")
+_LINE_END = re.compile(r"\r\n?|\n")
+_HINT = re.compile(r'"?sep=.?"?')  # A first line that tells Excel the separator.
 _LONGEST_HEADER = 1 << 20
 _ROWS_THAT_SHOW_A_HABIT = 100
 
@@ -110,6 +112,32 @@ def table_rows(file: IO[str], name: str, fields: Sequence[Field], usual: str) ->
             yield place, dict(itertools.zip_longest(names, row.cells[: len(names)], fillvalue=""))
 
 
+def table_cells(file: IO[str], name: str) -> list[tuple[int, list[str]]]:
+    """The numbered rows of a small table that may have no header, and `=` or `=>` for separator."""
+    readings, faults = list[list[tuple[int, list[str]]]](), list[JaxbartError]()
+    for separator in "\t,;|=":
+        header = Header(0, ["", ""], separator)
+        try:
+            is_quoted = separator != "\t" or _is_quoted_tsv(file, name, header)
+            rows = [x for x in _rows(file, name, header, is_quoted) if any(x.cells)]
+        except JaxbartError as error:
+            faults.append(error)
+            continue
+        for row in rows if separator == "=" else ():
+            row.cells[1:] = [cell.removeprefix(">").lstrip() for cell in row.cells[1:]]
+        readings.append([(x.line, x.cells) for x in rows if not _HINT.fullmatch(x.source.strip())])
+
+    def fit(rows: list[tuple[int, list[str]]]) -> tuple[float, int]:
+        """The right separator splits the most rows. Of those that tie, it gives the most pairs."""
+        widths = [sum(map(bool, cells)) for _, cells in rows]
+        return sum(width > 1 for width in widths) / max(len(rows), 1), widths.count(2)
+
+    best = max(readings, key=fit, default=[])
+    if faults and not fit(best)[0]:
+        raise faults[0]
+    return best
+
+
 def _rows(file: IO[str], name: str, header: Header, is_quoted: bool) -> Iterator[_TableRow]:
     file.seek(0)
     lines, sources = itertools.tee(itertools.islice(limited_lines(file, name), header.line, None))
@@ -121,7 +149,7 @@ def _rows(file: IO[str], name: str, header: Header, is_quoted: bool) -> Iterator
     try:
         for cells in reader:
             source = "".join(itertools.islice(sources, reader.line_num - lines_read))
-            yield _TableRow(header.line + lines_read + 1, [x.strip() for x in cells], source)
+            yield _TableRow(header.line + lines_read + 1, list(map(tidied, cells)), source)
             lines_read = reader.line_num
     except _parser().Error as error:
         place = f"{name}, line {header.line + lines_read + 1}"
@@ -148,7 +176,7 @@ def _is_quoted_tsv(file: IO[str], name: str, header: Header) -> bool:
     tabs, doubtful = len(header.names) - 1, None
     try:
         for row in _rows(file, name, header, is_quoted=True):
-            lines = [line for line in row.source.split("\n") if line.strip()]
+            lines = [line for line in _LINE_END.split(row.source) if line.strip()]
             if len(lines) > 1 and all(line.count("\t") == tabs for line in lines):
                 if tabs:
                     return False  # Whole rows lie between two quotes that only happen to pair up.
@@ -156,7 +184,7 @@ def _is_quoted_tsv(file: IO[str], name: str, header: Header) -> bool:
     except JaxbartError:
         return False
     if doubtful:
-        last = doubtful.line + doubtful.source.rstrip().count("\n")
+        last = doubtful.line + len(_LINE_END.findall(doubtful.source.rstrip()))
         raise JaxbartError(
             f"In {name}, quotes enclose lines {doubtful.line} to {last}. If those are one text, "
             "save the file as CSV; if each line is a text, remove the header and give --lines."

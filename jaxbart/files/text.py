@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import os
+import re
 import shutil
 import sys
 import zlib
@@ -17,6 +18,25 @@ from jaxbart.storage import temporary_file, writing_temporary_file
 
 STANDARD_INPUT = "-"
 _DOCUMENT_SIGNATURES = (b"%PDF-", b"PK\x03\x04", b"{\\rtf")
+_LINE_END = re.compile(r"\r\n?")
+
+
+class _Tidied(str):
+    verbatim: str
+
+
+def tidied(text: str) -> str:
+    """The text with no white space around it, and `\\n` ending its lines. `verbatim` undoes it."""
+    if (tidy := _LINE_END.sub("\n", text).strip()) == text:
+        return text
+    remembering = _Tidied(tidy)
+    remembering.verbatim = text
+    return remembering
+
+
+def verbatim(text: str) -> str:
+    """A text as its file has it, for a task that gives offsets or keeps the layout."""
+    return text.verbatim if isinstance(text, _Tidied) else text
 
 
 def display_name(path: str) -> str:
@@ -62,8 +82,10 @@ def first_bytes(raw: IO[bytes]) -> bytes:
 
 
 @contextmanager
-def as_text(raw: IO[bytes], name: str, encoding: str | None = None) -> Iterator[IO[str]]:
-    """Text with `\\n` ending every line. Without an `encoding`, it is UTF-8, UTF-16 or UTF-32."""
+def as_text(
+    raw: IO[bytes], name: str, encoding: str | None = None, *, keeps_line_ends: bool = False
+) -> Iterator[IO[str]]:
+    """Without an `encoding`, it is UTF-8, UTF-16 or UTF-32. By default `\\n` ends every line."""
     head = first_bytes(raw)
     detected = json.detect_encoding(head)  # By its byte-order mark or its first zero bytes.
     is_binary = not encoding and detected == "utf-8" and head.count(0) > len(head) / 50
@@ -73,7 +95,7 @@ def as_text(raw: IO[bytes], name: str, encoding: str | None = None) -> Iterator[
             f"{name} is not plain text; save it as text, JSONL, CSV or .xlsx, or give --encoding."
         )
     try:
-        file = io.TextIOWrapper(raw, encoding)
+        file = io.TextIOWrapper(raw, encoding, newline="" if keeps_line_ends else None)
     except LookupError:
         raise JaxbartError(
             f"There is no encoding {encoding!r}; give --encoding one such as utf-8 or cp1252."
@@ -95,7 +117,7 @@ def _fault(error: UnicodeError) -> str:
 
 
 def whole_text(file: IO[str], name: str) -> str:
-    return _within_limit(file.read(LARGEST_ROW + 1), name).removeprefix("\ufeff").strip()
+    return tidied(_within_limit(file.read(LARGEST_ROW + 1), name).removeprefix("\ufeff"))
 
 
 def limited_lines(file: IO[str], name: str) -> Iterator[str]:
@@ -108,8 +130,31 @@ def numbered_lines(file: IO[str], name: str) -> Iterator[tuple[int, str]]:
     """The lines that are not blank, with their numbers."""
     for number, line in enumerate(limited_lines(file, name), 1):
         # Files joined with `cat` carry byte-order marks in the middle.
-        if line := line.removeprefix("\ufeff").strip():
+        if line := tidied(line.removeprefix("\ufeff").rstrip("\r\n")):
             yield number, line
+
+
+def running_lines(file: IO[str], name: str) -> Iterator[tuple[int, str]]:
+    """As `numbered_lines`, but verbatim they join to give the text, with its blank lines."""
+    held, blank = None, list[str]()
+    for number, line in enumerate(limited_lines(file, name), 1):
+        line = _LINE_END.sub("\n", line.removeprefix("\ufeff"))
+        if text := line.rstrip():
+            if held:
+                yield held[0], tidied(held[1])
+            held, blank = (number, "".join([*blank, text])), []
+        blank.append(line[len(text) :])
+    if held:
+        yield held[0], tidied("".join([held[1], *blank]))
+
+
+def read_lines(path: str, encoding: str | None = None) -> list[str]:
+    """A small file's lines that are not blank, without the white space around them."""
+    name = display_name(path)
+    with open_bytes(path) as raw, as_text(raw, name, encoding) as file:
+        if lines := [str(line) for _, line in numbered_lines(file, name)]:
+            return lines
+    raise JaxbartError(f"{name} is empty; give it an entry on each line.")
 
 
 def first_line(file: IO[str], name: str) -> str:

@@ -18,6 +18,7 @@ from jaxbart.errors import (
     require_choice,
     suggestion,
 )
+from jaxbart.files.formats import is_named_as_text
 from jaxbart.files.rows import InputFormat
 
 _MOST = 2**31 - 1
@@ -76,6 +77,8 @@ Metric = Literal["loss", "rouge", "bleu", "accuracy", "f1", "mrr", "custom_loss"
 BART_NOISES = ("masking", "deletion", "infilling", "permutation", "rotation")
 SPAN_CORRUPTION = "span-corruption"
 NOISES = (*BART_NOISES, SPAN_CORRUPTION)
+
+_OF_TEXT_ALONE = ("denoise", "masked-lm", "causal-lm")
 
 # Settings, and single values of settings, that only some tasks read.
 _TASKS_THAT_READ: dict[str, tuple[TaskKind, ...]] = {
@@ -204,7 +207,7 @@ class Recipe:
     tensor_devices: int | None = _machine(
         None, "With tensor sharding, the devices that share a layer; by default a host's.", 1
     )
-    coordinator: str | None = _machine(None, "HOST:PORT of process 0, for several processes.")
+    coordinator: str | None = _machine(None, "HOST:PORT of process 0, unless a launcher tells JAX.")
     processes: int = _machine(1, "How many processes train together.", 1)
     process_id: int = _machine(0, "Which of them this is.")
 
@@ -262,9 +265,18 @@ class Recipe:
                 raise JaxbartError("only seq2seq and denoise can be mixed; leave out its task.")
             unused = ["metric", "patience", "final"] * (not own.get("valid"))
             unused += ["target_field", "source_prefix", "noise", "noise_rate"] * (task != self.task)
+            unused += ["source_field"] * (task in _OF_TEXT_ALONE and self._is_plain_text(own))
             changes = {key: getattr(Recipe, key) for key in unused} | dict(own)
             changes.pop("weight", None)
             return replace(self, mixture={}, **changes)
+
+    def _is_plain_text(self, part: Mapping[str, Any]) -> bool:
+        """Whether a part's files have no fields, so that the mixture's own do not apply to it."""
+        format = part.get("input_format", self.input_format)
+        if part.get("lines", self.lines) or format:
+            return format in (None, "text")
+        paths = part["train"] if isinstance(part["train"], list | tuple) else [part["train"]]
+        return all(is_named_as_text(Path(str(path))) for path in paths)
 
     def _check_model(self) -> None:
         if self.preset is not None:

@@ -164,3 +164,18 @@ def test_no_command_runs_a_saved_module_without_its_code(invoke, saved):
     for command in (["bench", TINY, saved], ["trace", TEXT, "--model", saved]):
         with pytest.raises(JaxbartError, match="name it with --module"):
             invoke(*command)
+
+
+def test_a_job_does_not_resume_after_a_file_that_its_module_imports_changed(
+    invoke, file, saved, tmp_path
+):
+    (helper := tmp_path / "mill_helper.py").write_text(file.read_text())
+    (tmp_path / "main.py").write_text("from mill_helper import build")
+    (texts := tmp_path / "texts.txt").write_text(TEXT)
+    flags = ["--model", saved, "--module", f"{tmp_path / 'main.py'}:build", "--lines", *FLAGS]
+    job = ["generate", texts, *flags, "--output", tmp_path / "out.txt"]
+    invoke(*job)
+    texts.write_text(f"{TEXT}\nTide")
+    helper.write_text(file.read_text().replace("softmax", "sigmoid"))
+    with pytest.raises(JaxbartError, match="before mill_helper, which --module imports, changed"):
+        invoke(*job)

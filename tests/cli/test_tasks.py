@@ -169,3 +169,14 @@ def test_a_mistyped_path_is_reported_before_jax_is_imported(arguments):
     run = python("-X", "importtime", "-m", "jaxbart", *arguments, "missing.csv")
     assert (run.returncode, "jaxlib" in run.stderr) == (1, False)
     assert "error: Cannot read missing.csv" in run.stderr
+
+
+@pytest.mark.parametrize("flags", [(), ("--lines",)])
+def test_offsets_are_into_the_files_own_text(invoke, tmp_path, flags):
+    text = "\r\n  The mill.\r\n\tThe tide.\r\n"
+    (path := tmp_path / "a.txt").write_bytes(text.encode("utf-8-sig"))
+    model = f"--model={FAMILIES / 'bert-tokens'}"
+    rows = invoke("tag", path, model, "--grouping=none", "--format=jsonl", *flags).splitlines()
+    for own, row in zip(text.splitlines()[1:] if flags else [text], rows, strict=True):
+        entities = json.loads(row)["entities"]
+        assert [own[x["start"] : x["end"]] for x in entities] == [x["text"] for x in entities] != []

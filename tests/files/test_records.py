@@ -3,6 +3,7 @@ import gzip
 import io
 import json
 import sys
+import zipfile
 
 import openpyxl
 import pyarrow
@@ -15,6 +16,7 @@ from jaxbart import JaxbartError
 from jaxbart.files import tables
 from jaxbart.files.records import ReadOptions, content_digest, read_records, scan_records
 from jaxbart.files.rows import Field
+from jaxbart.files.text import verbatim
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -370,3 +372,53 @@ def test_a_digest_depends_on_the_text_alone(tmp_path):
         (tmp_path / name).write_bytes(save(JSONL))
     (tmp_path / "other").write_text(JSONL.upper())
     assert len({content_digest([str(path)]) for path in tmp_path.iterdir()}) == 2
+
+
+def with_sheet_changed(content, old, new):
+    changed = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(content)) as before, zipfile.ZipFile(changed, "w", 8) as after:
+        for name in before.namelist():
+            after.writestr(name, before.read(name).replace(old, new))
+    return changed.getvalue()
+
+
+def test_a_workbook_loses_no_row(tmp_path):
+    rows = [["id", "text"], [1, "=A1"], [2, "#N/A"], ["id", "text"], [3, "a_xD83D__xDE00_"]]
+    content = workbook(rows=[*rows, ["=1/0", "b"], [None, "=B5"]], old=[["text"], ["c"]])
+    content = with_sheet_changed(
+        content, b'sheetId="3" state="visible"', b'sheetId="3" state="hidden"'
+    )
+    (path := tmp_path / "a.xlsx").write_bytes(content)
+    found = [
+        x.fault.removeprefix(f"{path}, ")[:22] if x.fault else x.text
+        for x in scan_records(str(path))
+    ]
+    assert found == [
+        "row 2 has a formula wi",
+        "row 3 has the error #N",
+        "a😀",
+        "b",
+        "row 7 has a formula wi",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [(b"tide", b"a" * 2**26, "unpacks to"), (b'<row r="2"', b'<row r="2000000000"', "row past")],
+    ids=["cell", "row"],
+)
+def test_a_small_workbook_that_would_take_for_ever_is_refused(tmp_path, old, new, message):
+    with pytest.raises(JaxbartError, match=message):
+        read(tmp_path, "a.xlsx", with_sheet_changed(workbook(rows=[["text"], ["tide"]]), old, new))
+
+
+@given(st.text("ab \t\r\n", max_size=12).filter(str.strip))
+def test_a_text_is_tidied_and_can_be_had_verbatim(tmp_path_factory, text):
+    folder, clean = tmp_path_factory.mktemp("text"), text.replace("\r\n", "\n").replace("\r", "\n")
+    for name, content in (("a.txt", f"\ufeff{text}"), ("a.csv", f'id,text\r\n1,"{text}"\r\n')):
+        [(_, found)] = read(folder, name, content, input_format="csv" if "csv" in name else "text")
+        assert (found, verbatim(found)) == (clean.strip(), text)
+    lines = read_records(
+        str(folder / "a.txt"), options=ReadOptions(input_format="text"), by_line=True
+    )
+    assert "".join(x.running_text for x in lines) == clean

@@ -133,3 +133,14 @@ def test_packed_batches_have_one_shape_and_hold_every_example_whole(lengths):
         for n in range(1, numbers.max() + 1)
     }
     assert found == set(zip(map(tuple, sources), map(tuple, targets), strict=True))
+
+
+def test_the_mixtures_fields_are_not_asked_of_a_plain_text(tmp_path):
+    (tmp_path / "prose").mkdir()
+    (tmp_path / "prose" / "a.txt").write_text("The mill.")
+    paths = {"file": "a.txt", "folder": tmp_path / "prose", "rows": "rows.jsonl"}
+    mixture = {name: {"train": path, "task": "denoise"} for name, path in paths.items()}
+    parts = Recipe(mixture=mixture, source_field="en", **LEAST).parts
+    assert {name: x.source_field for name, x in parts.items()} == dict.fromkeys(paths) | {
+        "rows": "en"
+    }
