@@ -35,6 +35,7 @@ _SHORTEST_RESERVED = 128
 _LONGEST_SENTENCE = 128  # In tokens. One that is longer is cut after a clause, or else a word.
 _DOTTED_ORDINALS = """cs ces da dan de deu et est fi fin hr hrv hu hun nb no nob pl pol sk slk sl
 slv tr tur"""
+_NO_WORDS = re.compile(r"\s*|(?:[^\w<]*+<unk>)++\W*")
 _MARIAN_TARGET = re.compile(r">>(\w+)<<\s*")
 
 
@@ -118,16 +119,8 @@ class Translator:
                     "each of its sentences would have the required_phrases; give one sentence, or "
                     "use a glossary."
                 )
-        if not self._protector.can_read_most(input):
-            message = f"{name} is mostly in a script that the model cannot read or translate."
-            warnings.warn(message, stacklevel=2)
         ids = [self.generation.prepare(opening + (x.plain or "."), name)[0] for x in sentences]
         return Document(name, input, masked, blocks, sentences, ids)
-
-    def count_sentences(self, text: str) -> int:
-        """Without tokenising them, so that a server can cheaply refuse too many."""
-        pieces = (piece for piece, _ in self._protector.mask(text).between_breaks())
-        return sum(len(x.sentences) for piece in pieces for x in read_layout(piece, line_sentences))
 
     def run(self, items: Iterable[Document]) -> Iterator[Result]:
         return run_rounds(self.generation, map(self.first_round, items, self._numbers))
@@ -150,14 +143,13 @@ class Translator:
         )
 
     def _blocks(self, masked: Masked) -> Iterator[Block]:
-        for text, separator in masked.between_breaks():
-            yield from read_layout(text, partial(self._split, masked))
+        for text, is_html, separator in masked.between_breaks():
+            yield from read_layout(text, partial(self._split, masked), flows=is_html)
             yield from [Block(separator, [], [], "")] if separator else []
 
     def _split(self, masked: Masked, line: str) -> Iterator[str]:
         def encode(text: str) -> list[int]:
-            plain = self._protector.sentence(text, masked.spans).plain
-            return self._runtime.tokenizer.text_ids(plain)
+            return self._runtime.tokenizer.text_ids(masked.roughly_read(text))
 
         start = 0
         for like in line_sentences(masked.as_prose(line), dotted_ordinals=self._dotted_ordinals):
@@ -217,53 +209,55 @@ class Translator:
         return replace(with_limit(request, min(limit, reserved)), reserved_length=reserved)
 
     def _written(self, sentence: Sentence, result: Result) -> str | None:
-        """A sentence's masked translation. None if the model gave none that can be used."""
+        """A sentence's masked translation. With None, its source stays, so nothing is lost."""
         is_endless = result.finish_reason == "length" and not self.generation.is_maximum_asked
         if not sentence.masked:  # It was given as ids, so there is no source text to keep.
             return result.text
         if not sentence.plain:
             return sentence.masked
-        if is_endless or not result.text.strip():
+        if is_endless or _NO_WORDS.fullmatch(result.text):
             return None
         return sentence.restored(result.text.strip(), self._word_weights)
 
     def _finish(self, document: Document, results: list[Result]) -> Result:
         written = list(map(self._written, document.sentences, results))
-        failed, cut = list[str](), list[str]()
-        for sentence, result, text in zip(document.sentences, results, written, strict=True):
-            if text is None or result.finish_reason == "length":
-                (failed if text is None else cut).append(sentence.masked)
+        result = self._laid_out(document, join_results(results), written)
+        outcomes = zip(document.sentences, results, written, strict=True)
+        cut = [x.masked for x, own, text in outcomes if text and own.finish_reason == "length"]
+        why = "the model wrote no words, never ended, or had no place for a tag or placeholder"
+        if not self._protector.can_read_most(document.source):
+            why = "the text is mostly in a script that the model cannot read"
+            result = replace(result, untranslated=(document.source.strip(),))
         faults = {
-            "were left untranslated, since the model wrote nothing, never ended, or had no place "
-            "for a tag or placeholder": failed,
+            f"were left untranslated, since {why}": result.untranslated,
             "reached the maximum length, which --max-new-tokens sets": cut,
         }
         for fault, found in faults.items():
             if found:
                 warnings.warn(
-                    f"{document.name}: {len(found):,} of {len(results):,} sentences {fault}; "
+                    f"{document.name}: {len(found):,} of {len(results) or 1:,} sentences {fault}; "
                     f"the first is {document.masked.original(found[0])[:60]!r}.",
                     stacklevel=2,
                 )
-        return self._laid_out(document, join_results(results), written)
+        return result
 
-    def _laid_out(
-        self, document: Document, joined: Result, written: Iterable[str | None]
-    ) -> Result:
+    def _laid_out(self, document: Document, joined: Result, written: list[str | None]) -> Result:
         """The joined sentences, and each alternative, with its text in the document's layout."""
-        texts = list(map(_or_source, written, document.sentences))
+        texts = [x or y.masked for x, y in zip(written, document.sentences, strict=True)]
         text = document.masked.reveal(fill_layout(document.blocks, texts))
         others = (
-            self._laid_out(document, x, map(self._written, document.sentences, x.parts))
+            self._laid_out(document, x, [*map(self._written, document.sentences, x.parts)])
             for x in joined.alternatives
         )
         parts = (
             replace(part, text=document.masked.reveal(own)) if sentence.has_spans else part
             for part, own, sentence in zip(joined.parts, texts, document.sentences, strict=True)
         )
+        left = (x for x, own in zip(document.sentences, written, strict=True) if own is None)
         return replace(
             joined,
             text=text,
+            untranslated=tuple(document.masked.original(x.masked) for x in left),
             alternatives=tuple(others),
             parts=tuple(parts) if len(joined.parts) > 1 else (),
             alignment=tuple(self._links(document, texts, text)) if self._aligns else (),
@@ -311,12 +305,9 @@ class TranslationStream(Translator):
             for sentence, ids in zip(document.sentences, document.ids, strict=True)
         )
         shown, kept = itertools.tee(run_rounds(self.generation, rounds))
-        texts = map(_or_source, map(self._written, document.sentences, shown), document.sentences)
+        texts = (
+            self._written(x, y) or x.masked for x, y in zip(document.sentences, shown, strict=True)
+        )
         for block in document.blocks:
             yield document.masked.reveal(fill_layout([block], texts))
         return self._finish(document, list(kept))
-
-
-def _or_source(written: str | None, sentence: Sentence) -> str:
-    """A sentence that has no translation stays, so that nothing is lost."""
-    return sentence.masked if written is None else written

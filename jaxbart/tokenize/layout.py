@@ -5,12 +5,14 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from jaxbart.tokenize.markup import FILLER
 from jaxbart.tokenize.sentences import split_sentences
 
 _LINE_BREAK = re.compile(r"(\r\n|[\n\r\f\v\x85\u2028\u2029])")
 # Indentation, then any marks of a list, a quotation or a heading.
 _MARGIN = re.compile(r"\s*(?:(?:[-*+\u2022>]|#{1,6}|\d{1,3}[.)])\s+)*")
 _UNSPACED_STOPS = tuple("\u3002\uff01\uff1f\uff0c\u300d")  # No space follows these.
+_SPACES = re.compile(" ")
 _ORDINAL = re.compile(r"(?<![\w.,])\d{1,2}\.$")
 # Text that was wrapped to a margin has lines of about one length, within these.
 _WRAP_WIDTHS, _RAGGEDNESS = range(55, 121), 20
@@ -25,24 +27,31 @@ class Block(NamedTuple):
     ending: str
 
 
-def read_layout(text: str, split: Callable[[str], Iterable[str]]) -> list[Block]:
+def read_layout(
+    text: str, split: Callable[[str], Iterable[str]], *, flows: bool = False
+) -> list[Block]:
     """The text's blocks. A line with no letter, such as a rule or a number, has no sentences.
 
     Args:
         text: a whole document.
         split: gives the sentences of one line, which must join to give that line again.
+        flows: its line breaks are only spaces, as in HTML.
     """
     pieces = _LINE_BREAK.split(text)
     lines = zip(pieces[::2], [*pieces[1::2], ""], strict=True)
-    blocks = []
-    for has_letters, group in itertools.groupby(lines, lambda line: _has_letters(line[0])):
+    blocks, is_prose = [], str.strip if flows else _has_letters
+    for _, group in itertools.groupby(lines, lambda line: bool(is_prose(line[0]))):
         paragraph = list(group)
-        if not has_letters:
+        texts = [line for line, _ in paragraph]
+        are_items = any(_margin(line).strip() or "\t" in line.strip() for line in texts[1:])
+        if not any(map(_has_letters, texts)):
             blocks += [Block(line, [], [], ending) for line, ending in paragraph]
-        elif _is_wrapped([line for line, _ in paragraph]):
+        elif not are_items and (flows or _is_wrapped(texts)):
             blocks.append(_block(paragraph, split))
-        else:
-            blocks += [_block([line], split) for line in paragraph]
+        else:  # Only a line that begins inside a hidden span continues the one before.
+            starts = [i for i, line in enumerate(texts) if not i or line.lstrip()[0] != FILLER]
+            runs = itertools.pairwise([*starts, len(texts)])
+            blocks += [_block(paragraph[first:end], split) for first, end in runs]
     return blocks
 
 
@@ -97,11 +106,10 @@ def _is_wrapped(lines: Sequence[str]) -> bool:
     return (
         width in _WRAP_WIDTHS
         and all(length >= width - _RAGGEDNESS for length in lengths[:-1])
-        and not any(_margin(line).strip() or "\t" in line.strip() for line in lines[1:])
         and any(line != line.lower() for line in lines)
         and any(
-            line.rstrip()[-1] not in ".!?" and following.lstrip()[0].islower()
-            for line, following in itertools.pairwise(lines)
+            line.rstrip()[-1] not in ".!?" and (first.islower() or first == FILLER)
+            for line, first in zip(lines, (x.lstrip()[0] for x in lines[1:]), strict=False)
         )
     )
 
@@ -109,19 +117,21 @@ def _is_wrapped(lines: Sequence[str]) -> bool:
 def _block(lines: Sequence[tuple[str, str]], split: Callable[[str], Iterable[str]]) -> Block:
     margin, (last, ending) = _margin(lines[0][0]), lines[-1]
     body = " ".join(line.removeprefix(_margin(line)).rstrip() for line, _ in lines)
+    body = body.replace(f" {FILLER}", FILLER)
     wraps = [end + _margin(line) for (_, end), (line, _) in itertools.pairwise(lines)]
     return Block(margin, list(split(body)), wraps, last.removeprefix(last.rstrip()) + ending)
 
 
 def _wrapped(text: str, wraps: Sequence[str]) -> str:
     """The text in lines of about one length, with one of `wraps` between each two."""
-    lines = []
+    lines, start = [], 0
     for index, wrap in enumerate(wraps):
-        even = len(text) // (len(wraps) - index + 1)
-        spaces = (match.start() for match in re.finditer(" ", text[: 2 * even + 1]))
+        even = (len(text) - start) // (len(wraps) - index + 1)
+        spaces = (match.start() for match in _SPACES.finditer(text, start, start + 2 * even + 1))
         # Chinese has no spaces and may be cut anywhere, but a lone word stays whole.
-        anywhere = even if text.endswith(_UNSPACED_STOPS) else len(text.partition(" ")[0])
-        cut = min(spaces, key=lambda place: abs(place - even), default=anywhere)
-        lines += [text[:cut], wrap]
-        text = text[cut:].lstrip(" ")
-    return "".join([*lines, text])
+        is_unspaced = text.endswith(_UNSPACED_STOPS)
+        anywhere = start + even if is_unspaced else text.find(" ", start) % (len(text) + 1)
+        cut = min(spaces, key=lambda place: abs(place - start - even), default=anywhere)
+        lines += [text[start:cut], wrap]
+        start = cut + text.startswith(" ", cut)
+    return "".join([*lines, text[start:]])

@@ -5,10 +5,12 @@ keep their widths, and the code that finds paragraphs and sentences needs to kno
 """
 
 import html
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from itertools import accumulate
+from operator import itemgetter
 from typing import NamedTuple
 
 import regex
@@ -19,7 +21,7 @@ FILLER = "\ufdd0"
 MARKER = "[\U000f0000-\U0010ffff]\ufdd0*"  # A regular expression for one hidden span.
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 LETTER = rf"[^\W{UNSPACED}]"  # Of a script that has spaces between its words.
-_FIRST_MARKER, _MOST_MARKERS = 0xF0000, 0x20000
+_FIRST_MARKER, _MOST_MARKERS, _DEEPEST_NESTING = 0xF0000, 0x20000, 100
 
 
 class Role(Enum):
@@ -49,7 +51,7 @@ class Masked:
         self.text = self._original = text
         self.spans: dict[str, Span] = {}
         self._markers: dict[Span, str] = {}
-        self._has_markup = False
+        self._has_markup = self.is_html = False
         self.hide(_OUR_CHARACTERS, Role.SYMBOL)
 
     def hide(self, pattern: regex.Pattern, role: Role | Callable[[str], Span | None]) -> None:
@@ -64,21 +66,24 @@ class Masked:
         """Hide spans that do not overlap, each at its offset."""
         pieces, end = [], 0
         for start, span in sorted(spans, key=lambda pair: pair[0]):
-            pieces += [self.text[end:start], self._marker(span).ljust(len(span.text), FILLER)]
+            hidden = self._marker(span).ljust(len(span.text), FILLER)
+            for gap in _LINE_GAP.finditer(span.text) if span.translation else ():
+                hidden = hidden[: gap.start()] + gap[0] + hidden[gap.end() :]  # Lines stay lines.
+            pieces += [self.text[end:start], hidden]
             end = start + len(span.text)
         self.text = "".join([*pieces, self.text[end:]])
 
     def span_at(self, offsets: tuple[int, int], role: Role) -> tuple[int, Span]:
         return offsets[0], Span(self._original[slice(*offsets)], role)
 
-    def between_breaks(self) -> Iterator[tuple[str, str]]:
-        """The masked text in pieces, each with the break that follows it, if one does."""
-        start = 0
+    def between_breaks(self) -> Iterator[tuple[str, bool, str]]:
+        """The masked text in pieces: each, whether HTML's blocks enclose it, and the next break."""
+        start, before = 0, ""
         for match in regex.finditer(MARKER, self.text):
-            if self.spans[match[0][0]].role is Role.BREAK:
-                yield self.text[start : match.start()], match[0]
-                start = match.end()
-        yield self.text[start:], ""
+            if (span := self.spans[match[0][0]]).role is Role.BREAK:
+                yield self.text[start : match.start()], before[:1] == span.text[0] == "<", match[0]
+                start, before = match.end(), span.text
+        yield self.text[start:], bool(regex.match(r"(?i)<(p|li)\b", before)), ""
 
     def reveal(self, text: str) -> str:
         """A text that has our markers, with the spans as a translation is to have them."""
@@ -96,6 +101,11 @@ class Masked:
         return regex.sub(
             MARKER, lambda x: like.get(self.spans[x[0][0]].role, "0") * len(x[0]), text
         )
+
+    def roughly_read(self, text: str) -> str:
+        """A text that has our markers, about as long as it will be when a model reads it."""
+        tags = (Role.OPENING, Role.CLOSING)
+        return self._replace_markers(text, lambda x: x.reading or "[99]" * (x.role not in tags))
 
     def _replace_markers(self, text: str, show: Callable[[Span], str]) -> str:
         if not self.spans:
@@ -125,8 +135,15 @@ def hide_markup(masked: Masked) -> None:
     """
     if _MAY_HAVE_BLOCKS.search(masked.text):
         _hide_markdown_blocks(masked)
+    masked.hide(_WEBVTT if masked.text.startswith("WEBVTT") else _DIRECTIVE, Role.BREAK)
+    opening = _BILINGUAL_XML.search(masked.text, 0, 1000)
     _hide_code_and_tags(masked)
-    masked.hide(_FOOTNOTE_OR_SHORTCODE, Role.SYMBOL)
+    if found := opening or _OTHER_FORMATS.search(masked.text):
+        raise JaxbartError(
+            f"it has the syntax of {found.lastgroup.replace('_', ' ')}, which a translation would "
+            "break; take its texts out, or translate it all with --no-protect (protect=False)."
+        )
+    masked.hide(_SYMBOL, Role.SYMBOL)
     for _ in range(2):  # An image may be inside a link.
         _hide_pairs(masked, _LINK)
     masked.hide(_VERBATIM, Role.WORD)
@@ -134,6 +151,11 @@ def hide_markup(masked: Masked) -> None:
     masked.hide(_ESCAPE, _unescaped)
     for _ in range(2):  # Bold may be inside italics.
         _hide_pairs(masked, _EMPHASIS)
+    masked.is_html |= any(span.text[0] == "&" for span in masked.spans.values())
+    roles = (masked.spans[x[0]].role for x in regex.findall(MARKER, masked.text))
+    depths = accumulate((x is Role.OPENING) - (x is Role.CLOSING) for x in roles)
+    if max(depths, default=0) > _DEEPEST_NESTING:
+        raise JaxbartError(f"its inline tags are nested over {_DEEPEST_NESTING} deep; remove some.")
 
 
 def depends_on_order(span: Span) -> bool:
@@ -183,18 +205,22 @@ def _hide_code_and_tags(masked: Masked) -> None:
     """In one scan, since whichever begins first contains the other."""
     spans, unclosed = list[tuple[int, Span]](), defaultdict[str, list[int]](list)
     for match in _CODE_OR_TAG.finditer(masked.text):
-        name = (match["name"] or "").lower()
+        (start, end), tag, name = match.span(), match["tag"], (match["name"] or "").lower()
         role = Role.BREAK if match["block"] or name in _BLOCK_TAGS else Role.WORD
-        if match["comment"]:
-            role = Role.SYMBOL
-        elif role is Role.WORD and match["tag"] and not match[0].endswith("/>"):
-            # A tag without its partner, such as <img> or <your-name>, stays a word.
-            if not match[0].startswith("</"):
-                unclosed[name].append(len(spans))
-            elif unclosed[name]:
-                start, opening = spans[partner := unclosed[name].pop()]
-                spans[partner], role = (start, opening._replace(role=Role.OPENING)), Role.CLOSING
-        spans.append(masked.span_at(match.span(), role))
+        # A tag without its partner, such as <img> or <your-name>, stays a word.
+        if tag and tag[1] != "/":
+            unclosed[name] += [start] * (tag[-2] != "/")
+        elif tag and unclosed[name]:
+            partner = bisect_left(spans, opened := unclosed[name].pop(), key=itemgetter(0))
+            is_there = partner < len(spans) and spans[partner][0] == opened
+            if is_there and _NOT_TO_TRANSLATE.search(spans[partner][1].text):
+                del spans[partner:]
+                start, role = opened, role if role is Role.BREAK else Role.WORD
+            elif is_there and role is not Role.BREAK:
+                spans[partner] = opened, spans[partner][1]._replace(role=Role.OPENING)
+                role = Role.CLOSING
+        masked.is_html |= role is Role.BREAK or (bool(name) and tag != f"<{match['name']}>")
+        spans.append(masked.span_at((start, end), Role.SYMBOL if match["comment"] else role))
     masked.hide_at(spans)
 
 
@@ -234,68 +260,26 @@ _SIGN_OF_CODE = _pattern(r"\w\( | [=\\] | \{\r?$ | [ ]--?[a-z] | \A\s*(?:[$>\#]|
 _BAR = _pattern(r"(?<!\\)\|")
 _LONE_BRACKETS = _pattern(r"(?<![\]\w]) \[[^\[\]]{1,200}\] (?:\[\] | (?![(\[]))")
 
-_BLOCK_TAGS = frozenset(
-    [
-        "address",
-        "article",
-        "aside",
-        "blockquote",
-        "body",
-        "br",
-        "button",
-        "caption",
-        "center",
-        "col",
-        "colgroup",
-        "dd",
-        "details",
-        "dialog",
-        "div",
-        "dl",
-        "dt",
-        "fieldset",
-        "figcaption",
-        "figure",
-        "footer",
-        "form",
-        "h1",
-        "h2",
-        "h3",
-        "h4",
-        "h5",
-        "h6",
-        "head",
-        "header",
-        "hr",
-        "html",
-        "iframe",
-        "label",
-        "legend",
-        "li",
-        "link",
-        "main",
-        "menu",
-        "meta",
-        "nav",
-        "noscript",
-        "ol",
-        "optgroup",
-        "option",
-        "p",
-        "section",
-        "select",
-        "summary",
-        "table",
-        "tbody",
-        "td",
-        "tfoot",
-        "th",
-        "thead",
-        "title",
-        "tr",
-        "ul",
-    ]
+_LINE_GAP = regex.compile(r"\r?\n[ \t]*")
+# Formats whose keywords or keys would be translated. Each group's name is that of its format.
+_OTHER_FORMATS = _pattern(
+    r"""(?P<a_gettext_catalogue> ^msgid[ ]+" ) | (?P<Apple_strings> ^"[^"\n]+"[ ]?=[ ]?".*";\r?$ )
+    | (?P<ASS_subtitles> ^\[Script[ ]Info\] | ^Dialogue:[ ][^,\n]*,\d+:\d\d:\d\d )
+    | (?P<LaTeX> ^\\(?:documentclass|chapter|(?:sub)*section)[*\[{] )
+    | (?P<an_indented_admonition> ^(?:!!!|\?\?\?\+?)[ ][a-z-]+ (?:[ ]".*")? \r?$ )
+    | (?P<JSON> \A\s*+\[?\s*+\{\s*+"[^"\n]*+"\s*+: ) | (?P<reStructuredText> ^\.\.[ ][\w-]+:: )
+    | (?P<YAML> \A(?:---\s++)?[a-z][\w-]*+:\r?\n[ ]++[\w-]++:\s )
+    | (?P<keys_and_values> (?:^[a-z][\w.-]++[ ]?=[ ]?[\p{Lu}"].*+\n?){2} )"""
 )
+_BILINGUAL_XML = _pattern(r"(?P<XLIFF_or_TMX> <(?:xliff|tmx)[\s>] )")
+_DIRECTIVE = _pattern(r"^[ ]*+:::.*")
+_WEBVTT = _pattern(r"(?:\A|(?<=\n\r?\n)(?=NOTE|STYLE|REGION))(?:\S.*+\n?)++|^(?:\S.*+\n)?.*-->.*")
+_NOT_TO_TRANSLATE = _pattern(r"""(?i) \btranslate=["']?no\b | \bnotranslate\b""")
+_BLOCKS = """address article aside blockquote body br button caption center col colgroup dd details
+dialog div dl dt fieldset figcaption figure footer form h1 h2 h3 h4 h5 h6 head header hr html iframe
+label legend li link main menu meta nav noscript ol optgroup option p section select summary table
+tbody td tfoot th thead title tr ul"""
+_BLOCK_TAGS = frozenset(_BLOCKS.split())
 _ATTRIBUTES = (
     r"""(?: \s++ [^\s"'<>=/]++ (?: \s*+=\s*+ (?:"[^"]*+"|'[^']*+'|[^\s"'<>]++) )?+ )*+ \s*+"""
 )
@@ -308,13 +292,15 @@ _CODE_OR_TAG = _pattern(
         <(?P<name>script|style|pre|textarea|svg) {_ATTRIBUTES} > {_CONTENT}
         | <!doctype[^<>]*+> | <\?xml[^<>]*+> | <!\[cdata\[ | \]\]> )
     | <(?P<name>code|kbd|samp|var|tt|math) {_ATTRIBUTES} > {_CONTENT}
-    | <(?P<name>\w++) (?=[^<>]*?(?:translate=["']?no\b|\bnotranslate\b)) {_ATTRIBUTES} > {_CONTENT}
     | <([%?]) (?s:.{{1,1000}}?) [%?]>
     | <[^\s<>@:]++[@:][^\s<>]*?[./][^\s<>]++>
     | (?P<tag> </?(?P<name>\w[\w:.-]*+) {_ATTRIBUTES} /?> )
     """
 )
-_FOOTNOTE_OR_SHORTCODE = _pattern(r"\[\^[\w-]++\]:? | (?<![\w:]):[a-z][a-z\d_+-]++:(?![\w:])")
+_SYMBOL = _pattern(  # A footnote, an emoji's name, and a subtitle's style or time.
+    r"""\[\^[\w-]++\]:? | (?<![\w:]):[a-z][a-z\d_+-]++:(?![\w:])
+    | \{\\[^{}\n]++\} | <[\d:]++\.\d++>"""
+)
 _LINK = _pattern(
     r"""(?<![\w\\]) (?P<opening>!?\[) [^\[\]]{0,500}+
     (?P<closing> \] (?: \((?:[^()\n]|\([^()\n]*+\))*+\) | \[[^\[\]\n]++\] ) )"""

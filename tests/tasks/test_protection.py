@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,10 +11,10 @@ from hypothesis import strategies as st
 
 import jaxbart
 from jaxbart import JaxbartError
-from jaxbart.files.lists import read_glossary
 from jaxbart.tasks import translate
 from jaxbart.tasks.generating.alignment import WordWeights
 from jaxbart.tasks.generating.rounds import Round
+from jaxbart.tasks.translating.protection import Protector
 from tests.support import TINY, family
 from tests.tasks.test_translate import written
 from tests.tokenize.test_markup import DOCUMENTS, VERBATIM
@@ -72,7 +73,8 @@ def test_names_and_symbols_that_the_vocabulary_lacks_are_kept():
     assert result.text == text.replace("and", "und")
     assert read[0].isascii()
     with pytest.warns(UserWarning, match="mostly in a script"):
-        assert translated(family("marian"), "東京" * 9, str).text == "東京" * 9
+        result = translated(family("marian"), "東京" * 9, str)
+    assert (result.text,) == result.untranslated == ("東京" * 9,)
 
 
 def test_a_lost_placeholder_is_required_in_a_second_attempt_and_then_reported(tiny):
@@ -122,41 +124,79 @@ def test_links_have_offsets_into_the_whole_document(tiny):
 
 
 @pytest.mark.parametrize(
-    "content",
+    ("text", "expected"),
     [
-        "car\tKraftwagen\nmill, old\tMühle\n",
-        '\ufeffSource,Target\r\ncar, Kraftwagen\r\n,\r\n"mill, old",Mühle,\r\n',
-        'Our terms\nTarget,Source,Note\nKraftwagen,car,\nMühle,"mill, old",rare',
-        "de\tfr\ten\nKraftwagen\tvoiture\tcar\nMühle\tmoulin\tmill, old",
-        "sep=;\nen;de\n\ncar;Kraftwagen\nmill, old;Mühle",
-        '{\n"car": "Kraftwagen", "mill, old": "Mühle"}',
+        ('<li><img src="a.png">Settings</li>', '<li><img src="a.png">SETTINGS</li>'),
+        ("{\\an8}The train is late.", "{\\an8}THE TRAIN IS LATE."),
+        ("<v Bob>so {icon}Home a<br>go<img>on", "<v Bob>SO {icon}HOME A<br>GO<img>ON"),
+        ("salt&amp;pepper {n}px", "SALT&amp;PEPPER {n}px"),
+        ('<b translate="no">a <b>b</b> c</b> d', '<b translate="no">a <b>b</b> c</b> D'),
+        (":::warning\nmind it\n:::", ":::warning\nMIND IT\n:::"),
+        (
+            "WEBVTT\n\nNOTE a\nb\n\nintro\n00:01.000 --> 00:02.000 align:start\nhello\n",
+            "WEBVTT\n\nNOTE a\nb\n\nintro\n00:01.000 --> 00:02.000 align:start\nHELLO\n",
+        ),
     ],
 )
-def test_a_glossary_is_read_as_people_save_it(tmp_path, content):
-    (path := tmp_path / "terms").write_bytes(content.encode())
-    found = read_glossary(str(path), languages=("en", "de"))
-    assert found == {"car": "Kraftwagen", "mill, old": "Mühle"}
+def test_words_beside_markup_are_translated_and_its_keywords_are_not(tiny, text, expected):
+    assert translated(tiny, text, str.upper).text == expected
 
 
-def test_a_glossarys_term_may_hold_several_commas(tmp_path):
-    (path := tmp_path / "terms").write_text("red, white, blue;Trikolore")
-    assert read_glossary(str(path)) == {"red, white, blue": "Trikolore"}
+def test_a_sentence_runs_on_over_the_lines_of_html(tiny):
+    read, text = [], "<p>\r\n  The mill\r\n  of 1790\r\n  <b>\r\n  is old</b>.\r\n</p>\r\nA\r\nb"
+    result = translated(tiny, text, lambda x: read.append(" ".join(x.split())) or x)
+    assert (read, result.text.count("\r\n")) == (["The mill of 1790 is old.", "A", "b"], 7)
 
 
 @pytest.mark.parametrize(
-    ("content", "message"),
+    ("text", "expected"),
     [
-        ("a\tb\nc\n", "line 2 must have"),
-        ("source,target\na,b,c", "line 2 must have"),
-        ("a,b\na,c", "line 2 translates"),
-        ("\n", "empty"),
-        ("{", "JSON"),
+        ("Use the car\n  park today.", "Use the\n  Parkplatz today."),
+        ("A car\n\npark", "A car\n\npark"),
+        ("The owner\u2019s, owner&#39;s", "The Halter, Halter"),
+        ("<p>R&amp;D at the caf&eacute;</p>", "<p>F&amp;E at the &lt;Lokal&gt;</p>"),
+        ("R&D, car&nbsp;park", "F&amp;E, Parkplatz"),
+        ("R&D at the café", "F&E at the <Lokal>"),
     ],
 )
-def test_a_broken_glossary_is_refused(tmp_path, content, message):
-    (path := tmp_path / "terms").write_text(content)
+def test_a_term_is_found_however_it_is_spelt_and_its_translation_stays_text(tiny, text, expected):
+    glossary = {"car park": "Parkplatz", "owner's": "Halter", "R&D": "F&E", "café": "<Lokal>"}
+    assert translated(tiny, text, str, glossary=glossary).text == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('#: a.py:1\nmsgid "Open"\nmsgstr ""', "a gettext catalogue"),
+        ("[Script Info]\r\nTitle: Mill", "ASS subtitles"),
+        ('Text.\n\n!!! warning "Mind"\n\n    It is wet.', "an indented admonition"),
+        ('{"title": "The mill"}', "JSON"),
+        ("en:\n  title: The mill", "YAML"),
+        ("title=The mill\nopen = Open it", "keys and values"),
+        ("\\section{Mills}", "LaTeX"),
+        ('<?xml version="1.0"?>\n<xliff version="1.2">', "XLIFF"),
+        ("<b>" * 1100 + "a" + "</b>" * 1100, "nested over 100 deep"),
+    ],
+    ids=lambda x: x[:12],
+)
+def test_what_cannot_be_kept_whole_is_refused_by_name(tiny, text, message):
     with pytest.raises(JaxbartError, match=message):
-        read_glossary(str(path))
+        translated(tiny, text, str)
+    assert translated(tiny, f"See:\n```\n{text}\n```", str).text == f"See:\n```\n{text}\n```"
+
+
+@pytest.mark.parametrize("written", ["", "<unk> <unk> <unk>!"])
+def test_the_result_names_what_was_left_untranslated(tiny, written):
+    with pytest.warns(UserWarning, match="1 of 3 sentences were left"):
+        result = translated(tiny, "Wow {x}. Tide.\nwow", lambda x: written if x == "wow" else x)
+    assert (result.text, result.untranslated) == ("Wow {x}. Tide.\nwow", ("wow",))
+
+
+def test_a_long_line_of_placeholders_gets_each_stand_in_once(tiny, monkeypatch):
+    made = mock.Mock(wraps=Protector._stand_in)
+    monkeypatch.setattr(Protector, "_stand_in", lambda *x: made(*x))
+    translate.Translator(tiny._runtime).prepare("Values: " + "%s " * 800, "It")
+    assert made.call_count == 800
 
 
 @pytest.mark.checkpoint

@@ -57,13 +57,26 @@ def test_each_sentence_is_translated_as_if_alone_and_put_in_its_place(t5):
     assert "".join(t5.stream(text, **chunked)) == result.text
 
 
-def test_the_command_keeps_lines(t5, t5_folder, invoke, tmp_path):
-    (path := tmp_path / "mill.txt").write_bytes(
-        DOCUMENT.format(*SENTENCES).replace("\n", "\r\n").encode("utf-8-sig")
-    )
+def test_the_command_keeps_the_files_own_layout(t5, t5_folder, invoke, tmp_path):
+    opening, (path, out) = "\n\n    run(it)\n\n", (tmp_path / x for x in ("mill.md", "out.md"))
+    path.write_text(opening + DOCUMENT.format(*SENTENCES) + "\n\n", "utf-8-sig", newline="\r\n")
     flags = ["--model", t5_folder, "--from", "en", "--to", "de", "--max-new-tokens", 4]
     expected = laid_out(t5.generate([f"to de: {x}" for x in SENTENCES], **SHORT))
-    assert invoke("translate", path, *flags) == expected + "\n"
+    invoke("translate", path, *flags, "--output", out)
+    assert out.read_bytes() == f"{opening}{expected}\n\n".replace("\n", "\r\n").encode()
+
+
+def test_an_untranslated_sentence_makes_a_bad_row(t5_folder, invoke, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        Translator, "_written", lambda _, x, __: "Tee" if x.plain == "Tea" else None
+    )
+    flags = ["--model", t5_folder, "--to", "de", "--lines", "--max-new-tokens", 4]
+    with pytest.raises(JaxbartError, match="1 of 2 rows failed"):
+        invoke(
+            "translate", "-", *flags, "--output", out := tmp_path / "out.jsonl", input="Rye\nTea"
+        )
+    rows = map(json.loads, out.read_text().splitlines())
+    assert [(x["text"], x.get("untranslated")) for x in rows] == [("Rye", ["Rye"]), ("Tee", None)]
 
 
 def test_the_default_model_is_the_pairs_opus_mt(invoke, tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ and put back around the words that the model's attention links to those that the
 """
 
 import functools
+import html
 import itertools
 import unicodedata
 from collections import Counter, defaultdict
@@ -32,9 +33,11 @@ from jaxbart.tokenize.tokenizer import Tokenizer
 _FEW_WORDS = 16  # In letters.
 _SHORTEST_READING = 3  # A shorter respelling of a name would also be found inside other words.
 _LETTER = regex.compile(LETTER)
+_OWN_WORD = regex.compile(r"\p{Lu}\p{Ll}|\p{L}{4}")  # And no unit or ending, as in `{width}px`.
+_LONE_TAG = regex.compile(r"<[^<]*>")
 _WORD_OR_CHARACTER = regex.compile(rf"{LETTER}+|(?!\s|{MARKER}|{FILLER})\X")
-_RUN = regex.compile(r"[wl]+(?:s+[wl]+)*|s+|.")  # Of the kinds of pieces that `_pieces` names.
-_PIECE = regex.compile(rf"{MARKER}|{FILLER}+|.", regex.DOTALL)
+_RUN = regex.compile(r"l?w(?:s*[wl])*|s+|.")  # Of the kinds of pieces that `_pieces` names.
+_PIECE = regex.compile(rf"{MARKER}|{FILLER}+|{LETTER}+|.", regex.DOTALL)
 _APOSTROPHE = "\u2019"
 # Letters that Unicode does not decompose into a plain letter and an accent.
 _PLAIN_LETTERS = str.maketrans("ŁłØøĐđÐðĦħ\u0131ÆæŒœÞþßƏə", "LlOoDdDdHhiAaOoTtsEe")
@@ -62,8 +65,8 @@ class Protector:
         masked = Masked(text)
         if self._protect:
             hide_markup(masked)
-        if terms := self._glossary.pattern_for(text):
-            masked.hide(terms, self._term)
+        terms = self._glossary.find(masked)
+        masked.hide_at([(x, self._term(text[x:y], z, masked.is_html)) for x, y, z in terms])
         if self._protect and not all(map(self._can_read, set(text))):
             masked.hide(_WORD_OR_CHARACTER, self._unspellable)
         return masked
@@ -98,17 +101,19 @@ class Protector:
             elif span.role in (Role.OPENING, Role.CLOSING):
                 sentence.tags.append(Tag(len(sentence.plain), piece, span.role))
             elif span.role is Role.SYMBOL and (span.reading or _clings(pieces, place)):
-                sentence.plain += span.reading  # The space that `&nbsp;` stands for.
-                sentence.tags.append(Tag(len(sentence.plain), piece, span.role, bool(span.reading)))
+                # `&nbsp;` stands for a space, and so does a symbol between two words.
+                is_between = (pieces[place - 1][0][-1] + pieces[place + 1][0][0]).isalpha()
+                space = span.reading or " " * (is_between and "<wbr" not in span.text)
+                sentence.plain += space
+                sentence.tags.append(Tag(len(sentence.plain), piece, span.role, bool(space)))
             else:
                 sentence.add_word(self._stand_in(span, piece, sentence), piece, span)
         return sentence
 
-    def _term(self, text: str) -> Span | None:
-        if (translation := self._glossary.translation(text)) is None:
-            return None
+    def _term(self, text: str, translation: str, is_html: bool) -> Span:
         reading = translation if self._can_copy(translation) else _respelled(translation)
-        return Span(text, Role.WORD, reading, translation)
+        written = html.escape(translation, quote=False) if is_html else translation
+        return Span(text, Role.WORD, reading, written)
 
     def _unspellable(self, text: str) -> Span | None:
         if all(map(self._can_read, unicodedata.normalize("NFC", text))):
@@ -213,20 +218,26 @@ class Sentence:
 def _pieces(text: str, spans: Mapping[str, Span]) -> list[tuple[str, Span | None]]:
     """A masked text's characters and spans.
 
-    A word-like span takes in the letters that touch it, as in `{width}px`. Symbols run together.
+    A word-like span takes in a unit or ending that touches it, as in `{width}px`. If it touches a
+    word, it clings to that word as a symbol does. Symbols run together.
     """
-
-    def kind(piece: str) -> str:
-        """w for a word-like span, s for a symbol, l for a letter, and a dot for anything else."""
-        if span := spans.get(piece[0]):
-            return "w" if span.role is Role.WORD else "s" if span[1:3] == (Role.SYMBOL, "") else "."
-        return "l" if _LETTER.match(piece) else "."
-
     pieces = [piece for piece in _PIECE.findall(text) if piece[0] != FILLER]
+    words = {place for place, piece in enumerate(pieces) if _LETTER.match(piece)}
+    own_words = {place for place in words if _OWN_WORD.match(pieces[place])}
+
+    def kind(place: int) -> str:
+        """w for a word-like span, s for a symbol, l for letters, and a dot for anything else."""
+        if not (span := spans.get(pieces[place][0])):
+            return "l" if place in words and place not in own_words else "."
+        touched = words if _LONE_TAG.fullmatch(span.text) else own_words
+        if span.role is Role.WORD and touched.intersection((place - 1, place + 1)):
+            return "." if span.reading or depends_on_order(span) else "s"
+        return "w" if span.role is Role.WORD else "s" if span[1:3] == (Role.SYMBOL, "") else "."
+
     found: list[tuple[str, Span | None]] = []
-    for run in _RUN.finditer("".join(map(kind, pieces))):
+    for run in _RUN.finditer("".join(map(kind, range(len(pieces))))):
         own = pieces[run.start() : run.end()]
-        if len(own) == 1 or not run[0].strip("l"):
+        if len(own) == 1 and run[0] != "s":
             found.append(("".join(own), spans.get(own[0][0])))
         else:
             whole = "".join(spans[x[0]].text if x[0] in spans else x for x in own)
