@@ -3,7 +3,6 @@
 import os
 import signal
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
@@ -26,6 +25,9 @@ def serve(
     model: Annotated[str, typer.Argument(help="A Hub name or a folder.")],
     host: Annotated[str, _address("0.0.0.0 lets other machines connect.")] = "127.0.0.1",
     port: Annotated[int, _address("0 takes any that is free.")] = 8000,
+    is_open: Annotated[
+        bool, _address("Serve other machines with no key, to anyone.", "--open")
+    ] = False,
     max_input_tokens: Annotated[
         int | None,
         _limits("The longest input, for which batches reserve memory. By default 2,048 at most."),
@@ -44,13 +46,17 @@ def serve(
     api_key = os.environ.get(_KEY)
     if api_key is not None and not (api_key and api_key == api_key.strip() and api_key.isascii()):
         raise JaxbartError(f"{_KEY} must be ASCII text with no space around it; fix or unset it.")
+    if is_open and api_key:
+        raise JaxbartError(f"--open serves anyone, and {_KEY} asks for a key; choose one.")
 
     from jaxbart.serving.address import is_loopback, listen, url_of
 
     with listen(host, port) as listener:
-        if api_key is None and not is_loopback(listener):
-            message = f"Anyone who can reach {host} can use this server; set {_KEY} to need a key."
-            warnings.warn(message, stacklevel=1)
+        if api_key is None and not (is_open or is_loopback(listener)):
+            raise JaxbartError(
+                f"Anyone who can reach {host} could use this server; set {_KEY} to a secret that "
+                "clients must send, or give --open if that is what you want."
+            )
         runtime = startup.load_runtime(flags | {"model": model})
         if max_input_tokens and max_input_tokens > runtime.window:
             raise JaxbartError(

@@ -17,6 +17,7 @@ class Token:
     log_prob: float | None  # A prompt's first token has none.
     text: str  # What it adds, which is nothing within a character.
     is_special: bool
+    spelling: bytes  # Its own share of the text's UTF-8, even within a character.
     shown: str = ""  # What a stream sends with it. Text waits while it could be a stop string.
     finish_reason: FinishReason | None = None  # Only the last token has one.
     top: list["Token"] = field(default_factory=list)  # The likeliest tokens at its place.
@@ -80,7 +81,9 @@ def tokens_of(
     before = tokenizer.decode(ids[:start], partial=True)
     for place, id in enumerate(ids[start:], start):
         text = tokenizer.decode(ids[: place + 1], partial=not (is_whole and place == len(ids) - 1))
-        tokens.append(Token(id, log_probs[place], text[len(before) :], id in special_ids))
+        added = text[len(before) :]
+        spelling = tokenizer.partial_bytes(id) or added.lstrip("\ufffd").encode()
+        tokens.append(Token(id, log_probs[place], added, id in special_ids, spelling))
         before = text
     return tokens
 
@@ -91,5 +94,6 @@ def lone_tokens(tokenizer: Tokenizer, scored: Sequence[tuple[int, float]]) -> li
     for id, log_prob in scored:
         text = tokenizer.decode([*word, id]).removeprefix(tokenizer.decode(word))
         text = text if text.strip("\ufffd") else tokenizer.name(id)
-        tokens.append(Token(id, log_prob, text, id in special_ids))
+        spelling = tokenizer.partial_bytes(id) or text.encode()
+        tokens.append(Token(id, log_prob, text, id in special_ids, spelling))
     return tokens

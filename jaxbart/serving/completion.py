@@ -6,14 +6,18 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from jaxbart.decoding.defaults import is_unlimited
 from jaxbart.engine.examples import Example, teacher_forced
 from jaxbart.engine.requests import Request, Ticket
 from jaxbart.errors import JaxbartError
 from jaxbart.serving.choices import Choice, Token, lone_tokens, tokens_of
 from jaxbart.serving.limits import require_at_most
 from jaxbart.serving.service import Service
+from jaxbart.serving.threads import in_thread
 from jaxbart.serving.top_tokens import Prediction, TopTokens
 from jaxbart.tasks.base.sources import Source
+from jaxbart.tasks.chat import reply_limit
+from jaxbart.tasks.generating.rounds import with_limit
 from jaxbart.tasks.generation import Generation, Streaming
 
 Update = tuple[int, Choice, Token]  # A choice's index, the choice, and its next token.
@@ -31,6 +35,7 @@ class Wanted:
     prompt_tokens: bool = False  # Whether to give the prompt's tokens, with log-probabilities.
     prompt_only: bool = False  # Generate nothing.
     truncate: int | None = None  # Keep only so many of a prompt's last tokens.
+    default_tokens: int | None = None  # For a decoder, if nothing sets a maximum length.
 
     @property
     def needs_scores(self) -> bool:
@@ -55,6 +60,7 @@ class Completion:
         )
         returned = self._count if self._is_beam_search else 1
         self._generation = kind(self._runtime, num_return_sequences=returned, **options)
+        self._is_unlimited = is_unlimited(self._runtime.settings.options, options)
         self.prompts: list[list[int]] = []
 
     async def prepare(self, prompts: Sequence[Source], name: str, *, numbered: bool = True) -> None:
@@ -64,13 +70,12 @@ class Completion:
         require_at_most(service.limits.inputs, len(prompts) * self._count, "choices in a request")
         names = (f"{name}[{index}]" if numbered else name for index in itertools.count())
         ids = map(self._prompt_ids, prompts, names)
-        self.prompts = await asyncio.to_thread(lambda: list(ids))
-        service.programs.shaped(self._generation.request(self.prompts[0], 0))
+        self.prompts = await in_thread(lambda: list(ids))
+        service.programs.shaped(self._request(self.prompts[0], 0))
         if self._wanted.needs_scores:
-            longest = map(self._generation.options.upper_bound.given, map(len, self.prompts))
-            require_at_most(
-                service.limits.scored_tokens, self._count * sum(longest), "scored tokens"
-            )
+            longest = (self._request(x, 0).options.upper_bound.given(len(x)) for x in self.prompts)
+            most = service.limits.scored_tokens * 5 // max(self._wanted.top_tokens, 5)
+            require_at_most(most, self._count * sum(longest), "scored tokens")
 
     async def run(self, report: Callable[[Update], None] | None = None) -> list[Choice]:
         """Each prompt's choices, best first with `best_of`. `report` is told of each new token."""
@@ -81,9 +86,7 @@ class Completion:
             Choice(tokenizer, ids, wanted.stops) for ids in self.prompts for _ in range(self._count)
         ]
         step = self._count if self._is_beam_search else 1
-        requests = [
-            self._generation.request(x.prompt_ids, n) for n, x in enumerate(choices[::step])
-        ]
+        requests = [self._request(x.prompt_ids, n) for n, x in enumerate(choices[::step])]
 
         async def generate(number: int) -> None:
             await self._generate(requests[number], choices[number * step :][:step], report)
@@ -113,6 +116,16 @@ class Completion:
         for index, choice in enumerate([] if is_live else choices):
             for token in choice.tokens:
                 yield index, choice, token
+
+    def _request(self, prompt: list[int], number: int) -> Request:
+        request, tokens = self._generation.request(prompt, number), self._wanted.default_tokens
+        is_free = self._is_unlimited and not (
+            self._runtime.config.has_encoder or request.options.trie
+        )
+        if not (tokens and is_free):
+            return request
+        limit = reply_limit(self._runtime, prompt, {}, min(tokens, self._service.limits.new_tokens))
+        return with_limit(request, limit["max_new_tokens"])
 
     def _prompt_ids(self, prompt: Source, name: str) -> list[int]:
         if (kept := self._wanted.truncate) and isinstance(prompt, str) and prompt.strip():
@@ -147,7 +160,7 @@ class Completion:
             self._generation, request, watch if is_watched else None
         ):
             for choice, result in zip(choices, (best, *best.alternatives), strict=False):
-                await asyncio.to_thread(choice.finish, result)
+                await in_thread(choice.finish, result)
             report_new_tokens()
 
     async def _score(self, choices: list[Choice]) -> None:
@@ -155,7 +168,7 @@ class Completion:
         examples = list(map(self._example, choices))
         job = await self._service.run_batched(TopTokens, {}, examples)
         for choice, predictions in zip(choices, job.outcomes, strict=True):
-            await asyncio.to_thread(self._add_scores, choice, predictions)
+            await in_thread(self._add_scores, choice, predictions)
 
     def _example(self, choice: Choice) -> Example:
         """It has at least one label, even if nothing was generated."""

@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from jaxbart.serving.limits import Limits, Refusal
 from jaxbart.serving.metrics import Metrics
 from jaxbart.serving.responses import error_response, request_warnings
+from jaxbart.serving.threads import request_bytes
 
 _OPEN_PATHS = ("/health", "/docs", "/openapi.json")  # These need no key.
 _CLIENT_LEFT = 499  # Not a status that is sent, but the one that logs commonly use.
@@ -73,6 +74,7 @@ class Gate:
             message = f"The queue is full, with {self._open_requests} requests; try again shortly."
             raise Refusal(HTTPStatus.SERVICE_UNAVAILABLE, message)
         self._open_requests += 1
+        request_bytes.set(len(body))
         try:
             await self._answer_while_connected(scope, body, receive, send)
         finally:

@@ -3,7 +3,6 @@
 As on the Hub, most give a list of answers for a list of inputs, and the answer alone for one input.
 """
 
-import asyncio
 import json
 from typing import Any, Literal
 
@@ -18,6 +17,7 @@ from jaxbart.serving.embeddings import embed
 from jaxbart.serving.limits import require_at_most
 from jaxbart.serving.responses import json_response
 from jaxbart.serving.service import Served
+from jaxbart.serving.threads import in_thread
 from jaxbart.tasks.answer import Answerer
 from jaxbart.tasks.base.runtime import Runtime
 from jaxbart.tasks.base.sources import Long
@@ -138,7 +138,7 @@ async def fill_mask(body: FillMaskBody, service: Served) -> Response:
     job = await service.run_batched(MaskFiller, settings, texts, is_slow=config.has_decoder)
     task = MaskFiller(service.runtime, **settings)
     answers = (_candidates(task, *pair, top_k) for pair in zip(texts, job.outcomes, strict=True))
-    return _shaped_like(body.inputs, await asyncio.to_thread(lambda: list(answers)))
+    return _shaped_like(body.inputs, await in_thread(lambda: list(answers)))
 
 
 async def text_classification(body: ClassificationBody, service: Served) -> Response:
@@ -193,7 +193,7 @@ async def question_answering(body: AnsweringBody, service: Served) -> Response:
     stride = window * STRIDE // WINDOW if parameters.doc_stride is None else parameters.doc_stride
     # Otherwise a context could need a window for each of its tokens.
     lengths = (len(service.runtime.tokenizer.text_ids(question)) for question, _ in pairs)
-    longest = await asyncio.to_thread(lambda: max(lengths, default=0))
+    longest = await in_thread(lambda: max(lengths, default=0))
     require_at_most(window * 7 // 8, longest + stride, "tokens in a question and doc_stride")
     settings = {"window": window, "stride": stride}
     settings |= parameters.settings(max_answer_length="max_answer_len")

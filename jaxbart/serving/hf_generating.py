@@ -1,6 +1,6 @@
 """Hugging Face's tasks that generate text."""
 
-import asyncio
+import warnings
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any, Literal
@@ -8,15 +8,17 @@ from typing import Any, Literal
 from pydantic import Field
 from starlette.responses import Response
 
+from jaxbart.decoding.defaults import MAXIMA
 from jaxbart.errors import JaxbartError
 from jaxbart.serving.bodies import MOST_ENTRIES, Body, Decoding, Entry, OneOrMore, as_list
 from jaxbart.serving.choices import Choice, Token
 from jaxbart.serving.completion import Completion, Wanted
-from jaxbart.serving.limits import require_at_most
+from jaxbart.serving.limits import TEXT_GENERATION_TOKENS, require_at_most
 from jaxbart.serving.penalties import penalty_options
 from jaxbart.serving.responses import event_stream, json_response
 from jaxbart.serving.service import Served
 from jaxbart.serving.stops import StopStrings
+from jaxbart.serving.threads import in_thread
 from jaxbart.serving.top_tokens import MOST_TOP_TOKENS
 from jaxbart.tasks.base.sources import Long
 from jaxbart.tasks.generating.results import Result
@@ -98,7 +100,7 @@ async def summarization(body: SummarizationBody, service: Served) -> Response:
     parameters = body.parameters
     long: Long = "chunk" if parameters.truncation == "do_not_truncate" else "truncate"
     settings = parameters.settings(merge="merge") | parameters.options()
-    task = Summarizer(service.runtime, long=long, **settings)
+    task = await in_thread(Summarizer, service.runtime, long=long, **settings)
     results = await service.run_documents(task, as_list(body.inputs))
     return json_response([{"summary_text": parameters.text_of(x)} for x in results])
 
@@ -112,13 +114,16 @@ async def translation(body: TranslationBody, service: Served) -> Response:
         raise JaxbartError(
             "clean_up_tokenization_spaces would shift the offsets of align; drop it."
         )
-    task = Translator(service.runtime, **settings, **parameters.options())
-    count = await asyncio.to_thread(lambda: sum(map(task.count_sentences, texts)))
-    require_at_most(service.limits.inputs, count, "sentences in a request")
+    most = service.limits.translated_characters
+    require_at_most(most, sum(map(len, texts)), "characters to translate in a request")
+    task = await in_thread(Translator, service.runtime, **settings, **parameters.options())
     results = await service.run_documents(task, texts)
     answers: list[dict[str, Any]] = [{"translation_text": parameters.text_of(x)} for x in results]
-    for answer, result in zip(answers, results if parameters.align else [], strict=False):
-        answer["alignment"] = [link._asdict() for link in result.alignment]
+    for answer, result in zip(answers, results, strict=True):
+        if parameters.align:
+            answer["alignment"] = [link._asdict() for link in result.alignment]
+        if result.untranslated:
+            answer["untranslated"] = result.untranslated
     return json_response(answers)
 
 
@@ -134,10 +139,11 @@ async def text_generation(body: TextGenerationBody, service: Served) -> Response
         top_tokens=parameters.top_n_tokens,
         prompt_tokens=parameters.decoder_input_details and not body.stream,
         truncate=parameters.truncate,
+        default_tokens=TEXT_GENERATION_TOKENS,
     )
     vocab_size = service.runtime.config.vocab_size
     penalties = penalty_options(vocab_size, parameters.frequency_penalty, 0, {})
-    completion = Completion(service, parameters.options() | penalties, wanted)
+    completion = await in_thread(Completion, service, parameters.options() | penalties, wanted)
     await completion.prepare(texts, "inputs")
     openings = [text if parameters.return_full_text else "" for text in texts]
     if body.stream:
@@ -147,6 +153,9 @@ async def text_generation(body: TextGenerationBody, service: Served) -> Response
         answers.append({"generated_text": opening + choice.text})
         if parameters.details or parameters.decoder_input_details:
             answers[-1]["details"] = _details(choice, parameters) | _token_lists(choice)
+        elif choice.finish_reason == "length" and parameters.model_fields_set.isdisjoint(MAXIMA):
+            message = "An output was cut at the default length; allow more with max_new_tokens."
+            warnings.warn(message, stacklevel=1)
     return json_response(answers)
 
 

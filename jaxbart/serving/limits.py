@@ -5,6 +5,8 @@ from http import HTTPStatus
 
 from jaxbart.errors import JaxbartError
 
+TEXT_GENERATION_TOKENS = 256  # The default of that task's pipeline in `transformers`.
+
 
 class Refusal(JaxbartError):
     """An error with an HTTP status of its own. Any other `JaxbartError` is a 400."""
@@ -24,6 +26,7 @@ class Limits:
     stalled_seconds: float = 10.0  # To send the headers, or to read more of an answer.
     requests: int = 256  # Running or waiting.
     inputs: int = 2048  # In one request: texts, sentences, samples, labels or candidates.
+    translated_characters: int = 2**18
     beams: int = 8
     input_tokens: int = 2048  # Or the model's maximum length, if that is smaller.
     new_tokens: int = 512

@@ -1,6 +1,5 @@
 """OpenAI's routes: completions, embeddings and models."""
 
-import asyncio
 import base64
 import itertools
 import time
@@ -25,6 +24,7 @@ from jaxbart.serving.penalties import MOST_BIASES, penalty_options
 from jaxbart.serving.responses import event_stream, json_response
 from jaxbart.serving.service import Served, Service
 from jaxbart.serving.stops import StopString, StopStrings
+from jaxbart.serving.threads import in_thread
 from jaxbart.serving.top_tokens import MOST_TOP_TOKENS
 from jaxbart.tasks.base.sources import Source
 
@@ -116,7 +116,7 @@ async def completions(body: CompletionBody, service: Served) -> Response:
     """`generate` from each prompt, with the checkpoint's value for any option that is left out."""
     require_served(service, body.model)
     runtime, prompts = service.runtime, _inputs(body.prompt)
-    completion = Completion(service, body.options_for(service), body.wanted())
+    completion = await in_thread(Completion, service, body.options_for(service), body.wanted())
     await completion.prepare(prompts, "prompt")
     texts = (x if isinstance(x, str) else runtime.tokenizer.decode(x) for x in prompts)
     echoes = [x for x in (texts if body.echo else [""] * len(prompts)) for _ in range(body.n)]
@@ -130,7 +130,7 @@ async def completions(body: CompletionBody, service: Served) -> Response:
         for index, (echo, x) in enumerate(zip(echoes, choices, strict=True))
     )
     counts = usage(completion, sum(len(choice.tokens) for choice in choices))
-    listed = await asyncio.to_thread(lambda: list(answers))
+    listed = await in_thread(lambda: list(answers))
     return json_response(head | {"choices": listed, "usage": counts})
 
 
@@ -139,6 +139,7 @@ async def embeddings(body: EmbeddingBody, service: Served) -> Response:
     """`embed` each text, or each list of token ids."""
     require_served(service, body.model)
     settings = body.settings(dimensions="dimensions", truncate="truncate")
+    _require_own_ids(service, _inputs(body.input))
     vectors, tokens = await embed(service, _inputs(body.input), "input", **settings)
     data = []
     for index, vector in enumerate(vectors):
@@ -221,6 +222,19 @@ def usage(completion: Completion, generated: int) -> dict[str, int]:
 def _inputs(given: Any) -> Sequence[Source]:
     is_one = isinstance(given, str) or (given and isinstance(given[0], int))
     return [given] if is_one else given
+
+
+def _require_own_ids(service: Service, inputs: Sequence[Source]) -> None:
+    """LangChain sends the ids of OpenAI's vocabulary unasked. They lack our special tokens."""
+    template, _, start = service.runtime.tokenizer.wrap(())
+    closing = template[start:]
+    for index, ids in enumerate(inputs):
+        if not isinstance(ids, str) and [*ids[:start], *ids[len(ids) - len(closing) :]] != template:
+            raise JaxbartError(
+                f"input[{index}] has token ids without this model's special tokens, so they are "
+                "from another tokenizer; send text, as LangChain's OpenAIEmbeddings does with "
+                "check_embedding_ctx_length=False."
+            )
 
 
 def _model(service: Service) -> dict[str, Any]:

@@ -1,13 +1,12 @@
 """OpenAI's chat completions, for a checkpoint with a chat template."""
 
-import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter
-from pydantic import Field
+from pydantic import Field, Json
 from starlette.responses import Response
 
 from jaxbart.errors import JaxbartError
@@ -17,6 +16,7 @@ from jaxbart.serving.completion import Completion, Wanted
 from jaxbart.serving.openai import Generating, answer_head, finish_reason, require_served, usage
 from jaxbart.serving.responses import event_stream, json_response
 from jaxbart.serving.service import Served
+from jaxbart.serving.threads import in_thread
 from jaxbart.serving.top_tokens import MOST_TOP_TOKENS
 from jaxbart.tasks.chat import chat_prompt, reply_limit
 
@@ -30,18 +30,36 @@ class TextPart(Body):
     text: str
 
 
-class Message(Body):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | ListOf[TextPart]
-    name: str | None = None
+class Function(Body):
+    name: str
+    arguments: Json[Any]  # OpenAI sends them as text, and templates expect an object.
 
-    def for_template(self) -> dict[str, str]:
+
+class ToolCall(Body):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: Function
+
+
+type Nothing = Annotated[list[Any], Field(max_length=0)]
+
+
+class Message(Body):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | ListOf[TextPart] | None = None
+    name: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: ListOf[ToolCall] | None = None
+    tool_call_id: str | None = None
+    annotations: Nothing | None = None  # A client sends back a message as it got it.
+
+    def for_template(self) -> dict[str, Any]:
         """Templates know the developer as the system, and a message as one text."""
-        text = self.content
-        return self.settings(name="name") | {
-            "role": "system" if self.role == "developer" else self.role,
-            "content": text if isinstance(text, str) else "\n".join(part.text for part in text),
-        }
+        message = self.model_dump(exclude={"annotations"}, exclude_none=True)
+        if isinstance(self.content, list):
+            message["content"] = "\n".join(part.text for part in self.content)
+        return message | {"role": "system" if self.role == "developer" else self.role}
 
 
 class ResponseFormat(Body):
@@ -55,6 +73,12 @@ class ChatBody(Generating):
     top_logprobs: int = Field(default=0, ge=0, le=MOST_TOP_TOKENS)
     response_format: ResponseFormat = ResponseFormat()
     chat_template_kwargs: dict[str, bool | int | str] = Field(default={}, max_length=16)
+    # Clients send these unasked. Only the values that change nothing are accepted.
+    tools: Nothing | None = None
+    tool_choice: Literal["none", "auto"] = "none"
+    parallel_tool_calls: bool = False
+    store: Literal[False] = False
+    metadata: dict[str, str] = Field(default={}, max_length=16)
 
     def wanted(self) -> Wanted:
         if self.top_logprobs and not self.logprobs:
@@ -68,12 +92,10 @@ async def chat_completions(body: ChatBody, service: Served) -> Response:
     require_served(service, None if body.model == _UNNAMED else body.model)
     service.check_count(body.messages, "messages")
     runtime, messages = service.runtime, [message.for_template() for message in body.messages]
-    prompt = await asyncio.to_thread(
-        chat_prompt, runtime, messages, "messages", body.chat_template_kwargs
-    )
+    prompt = await in_thread(chat_prompt, runtime, messages, "messages", body.chat_template_kwargs)
     options = body.options_for(service)
     options |= reply_limit(runtime, prompt, options, service.limits.new_tokens)
-    completion = Completion(service, options, body.wanted())
+    completion = await in_thread(Completion, service, options, body.wanted())
     await completion.prepare([prompt], "The conversation", numbered=False)
     if body.stream:
         head = answer_head(service, "chatcmpl", "chat.completion.chunk")
@@ -122,4 +144,4 @@ def _choice(
 
 
 def _scored(token: Token) -> dict[str, Any]:
-    return {"token": token.text, "logprob": token.log_prob, "bytes": list(token.text.encode())}
+    return {"token": token.text, "logprob": token.log_prob, "bytes": list(token.spelling)}

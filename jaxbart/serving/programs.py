@@ -135,7 +135,7 @@ def _usual_requests(runtime: Runtime, limits: Limits) -> Iterator[Request]:
         with suppress(JaxbartError):  # Such a request will be told what is wrong.
             request = kind(runtime).request([0], 0)
             yield from [request, with_limit(request, 1)]
-            if runtime.tokenizer.has_chat_template:
+            if runtime.tokenizer.has_chat_template or not runtime.config.has_encoder:
                 yield with_limit(
                     request, *reply_limit(runtime, [0], {}, limits.new_tokens).values()
                 )

@@ -113,8 +113,8 @@ def _fault(fault: Any) -> str:
     # Pydantic also names the branch of a union that it tried, such as "list[str]".
     steps = (str(step) for step in fault["loc"] if step != "body")
     place = ".".join(step for step in steps if not _UNION_BRANCH.fullmatch(step))
-    if fault["type"] == "json_invalid" or not place:
+    if not place or (fault["type"] == "json_invalid" and place.isdecimal()):
         return "The body must be a JSON object, sent with Content-Type: application/json."
-    if fault["type"] == "extra_forbidden":
+    if fault["type"] == "extra_forbidden" or fault.get("ctx", {}).get("max_length") == 0:
         return f"This server does not support {place}; leave it out."
     return f"{place}: {fault['msg']}."

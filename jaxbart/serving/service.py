@@ -18,6 +18,7 @@ from jaxbart.serving.limits import Limits, Refusal, require_at_most
 from jaxbart.serving.metrics import Metrics
 from jaxbart.serving.programs import Programs
 from jaxbart.serving.rehearsals import main_task_rehearsals
+from jaxbart.serving.threads import in_thread
 from jaxbart.serving.worker import Watcher, Worker
 from jaxbart.tasks.base.runtime import Runtime
 from jaxbart.tasks.base.task import Task, prepared
@@ -62,7 +63,7 @@ class Service:
     async def warm_up(self) -> None:
         await self.programs.warm_up()
         for rehearsal in main_task_rehearsals(self.runtime):
-            await asyncio.to_thread(rehearsal)
+            await in_thread(rehearsal)
         self.is_ready = True
 
     def require_ready(self) -> None:
@@ -101,7 +102,7 @@ class Service:
             task = kind(self._batched_runtime, **settings)
             return task, list(prepared(task, inputs, name)), [passes * len(str(x)) for x in inputs]
 
-        task, items, sizes = await asyncio.to_thread(prepare)
+        task, items, sizes = await in_thread(prepare)
         job = Job(task, (kind, repr(settings)), items, sizes)
         await (self._slow if is_slow or max(sizes) > BATCH_CHARACTERS else self._quick).run(job)
         return job
@@ -109,17 +110,18 @@ class Service:
     async def run_documents(self, task: DocumentTask[Any], texts: list[str]) -> list[Result]:
         """Summarise or translate each text, with the results that `run_rounds` would give."""
         self.check_count(texts, "inputs")
-        first_rounds = await asyncio.to_thread(
+        first_rounds = await in_thread(
             lambda: list(map(task.first_round, prepared(task, texts, "inputs"), itertools.count()))
         )
         requests = [request for first in first_rounds for request in first.requests]
+        require_at_most(self.limits.inputs, len(requests), "sentences or parts in a request")
         found, results = iter(await self._decode_all(task.generation, requests)), []
         for first in first_rounds:
             own = list(itertools.islice(found, len(first.requests)))
-            outcome = await asyncio.to_thread(first.then, own)
+            outcome = await in_thread(first.then, own)
             while isinstance(outcome, Round):
                 own = await self._decode_all(task.generation, outcome.requests)
-                outcome = await asyncio.to_thread(outcome.then, own)
+                outcome = await in_thread(outcome.then, own)
             results.append(outcome)
         return results
 

@@ -13,7 +13,7 @@ from jaxbart.layers.transformer import Transformer
 from jaxbart.tasks.base.passes import run_passes
 from jaxbart.tasks.base.runtime import Runtime
 
-MOST_TOP_TOKENS = 5  # As in OpenAI's API and in TGI.
+MOST_TOP_TOKENS = 20  # As in OpenAI's API.
 _BATCH_SIZE = 4  # A row has logits for each of its tokens, which take much memory.
 
 
@@ -42,7 +42,7 @@ class TopTokens:
 def _top_tokens(model: Transformer, hidden: Array, batch: Batch, context: Context) -> Array:
     """For each place, the ids of its label and of the top tokens, and their log-probabilities."""
     log_probs = jax.nn.log_softmax(model.logits(hidden, context))
-    _, best = jax.lax.top_k(log_probs, MOST_TOP_TOKENS)
+    _, best = jax.lax.top_k(log_probs, min(MOST_TOP_TOKENS, log_probs.shape[-1]))
     ids = jnp.concatenate([jnp.maximum(batch.labels, 0)[..., None], best], -1)
     # A readout gives one array, and float32 holds any token id exactly.
     return jnp.stack([ids.astype(jnp.float32), jnp.take_along_axis(log_probs, ids, -1)], -2)

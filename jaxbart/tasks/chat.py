@@ -45,14 +45,17 @@ def chat_prompt(
     require(isinstance(variables, Mapping | None), "template_variables", variables, "a dictionary")
     is_list = isinstance(messages, list | tuple) and len(messages) > 0
     require(is_list, name, messages, "a list of at least one message")
+    from jaxbart.tokenize.chat_template import normalized  # Late, since few need Jinja.
+
+    messages = list(map(normalized, messages))
     for index, message in enumerate(messages):
         place = f"{name}[{index}]"
         require(isinstance(message, Mapping), place, message, "a role and its content")
         require_choice(f"{place}.role", message.get("role"), ROLES)
-        content = message.get("content")
+        content = message.get("content", "" if "tool_calls" in message else None)
         require(isinstance(content, str), f"{place}.content", content, "text")
     with blamed_on(name):
-        if overflowing_sample(runtime, text := "\n".join(x["content"] for x in messages)):
+        if overflowing_sample(runtime, text := "\n".join(x.get("content", "") for x in messages)):
             raise JaxbartError(
                 f"its {len(text):,} characters are far more than the {runtime.window:,} tokens "
                 "that the model reads; leave out the oldest messages."

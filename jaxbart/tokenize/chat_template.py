@@ -12,32 +12,29 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, meta
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from jaxbart.errors import JaxbartError, require, suggestion
 from jaxbart.tokenize.definition import Definition
+from jaxbart.tokenize.sandbox import Sandbox, plain_data
 from jaxbart.tokenize.splitters import DescribedSplitter
 
 Message = Mapping[str, Any]
 # `transformers` marks the assistant's text with this tag for training. It renders as its content.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
 _GIVEN_BY_US = ("messages", "add_generation_prompt")
+_REASONING = ("reasoning_content", "thinking", "reasoning")  # Templates read the first two.
 
 
 class ChatTemplate:
     def __init__(self, stored: object, definition: Definition) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals["raise_exception"] = _refuse
-        environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
+        functions = {"raise_exception": _refuse, "strftime_now": _strftime_now}
+        self._sandbox = Sandbox({"tojson": _to_json}, functions)
         require(isinstance(stored, str | bytes), "chat_template", stored, "text")
         try:
             source = _decoded(stored) if isinstance(stored, bytes) else str(stored)
             source = _GENERATION_TAG.sub(lambda x: x[1] + ("endif" if x[2] else "if true"), source)
-            self._template = environment.from_string(source)
-            self._variables = meta.find_undeclared_variables(environment.parse(source))
+            self._template = self._sandbox.from_string(self._sandbox.parse(source))
+            self._variables = meta.find_undeclared_variables(self._sandbox.parse(source))
         except (TemplateError, RecursionError, UnicodeError) as error:
             raise JaxbartError(f"The chat template is damaged ({error}); fix it.") from None
         if not isinstance(definition.splitter, DescribedSplitter):
@@ -54,7 +51,7 @@ class ChatTemplate:
     def ids(
         self, messages: Sequence[Message], variables: Mapping[str, Any], *, special_tokens: bool
     ) -> list[int]:
-        """The prompt for the assistant's next turn.
+        """The prompt for the assistant's next turn, or for the rest of its last message.
 
         Args:
             messages: each has a `role` and its `content`.
@@ -66,7 +63,15 @@ class ChatTemplate:
             raise JaxbartError(
                 f"The chat template has no variable {name} to set.{suggestion(str(name), known)}"
             )
-        values = {**variables, "messages": list(messages)}
+        values = {**plain_data(variables), "messages": list(map(normalized, messages))}
+        ending = f"\ufdd2{self._nonce} "  # The space shows whether the template trims a message.
+        is_continued = bool(messages) and values["messages"][-1].get("role") == "assistant"
+        if is_continued:
+            last = values["messages"][-1]
+            holds = isinstance(last.get("content"), str)
+            require(holds, "The assistant's last message", last, "text to continue")
+            last["content"] += ending
+        values["add_generation_prompt"] = not is_continued
         if special_tokens:
             text = self._render(values)
         else:
@@ -76,14 +81,22 @@ class ChatTemplate:
                 self._render(self._hidden(values, x)) for x in (self._controls, self._beginnings)
             )
             text = text if self._controls.findall(text) == self._controls.findall(safe) else safe
+        text = _up_to(text, ending) if is_continued else text
         text = self._controls.sub(lambda found: self._aliases[found[0]], text)
         text = re.sub(rf"#{self._nonce}(\d{{7}})", lambda found: chr(int(found[1])), text)
         return self._to_ids(text)
 
+    @staticmethod
+    def text_of(*values: Any) -> str:
+        """All the text in messages or variables."""
+        return json.dumps(
+            plain_data(values), ensure_ascii=False, skipkeys=True, default=lambda _: 0
+        )
+
     def _render(self, values: Mapping[str, Any]) -> str:
-        usual = {"tools": None, "documents": None, "add_generation_prompt": True}
+        usual = {"tools": None, "documents": None}
         try:
-            return self._template.render({**self._tokens, **usual, **values})
+            return self._sandbox.render(self._template, {**self._tokens, **usual, **values})
         except Exception as error:  # A template is a program, and can fail in any way.
             raise JaxbartError(f"The chat template refuses these messages: {error}") from None
 
@@ -96,6 +109,32 @@ class ChatTemplate:
         if isinstance(value, list | tuple):
             return [self._hidden(x, pattern) for x in value]
         return value
+
+
+def normalized(message: Any) -> Any:
+    """A message as templates expect it: with no empty keys, and with reasoning where they look."""
+    if not isinstance(plain := plain_data(message), dict):
+        return message
+    plain = {key: x for key, x in plain.items() if x is not None}
+    if isinstance(calls := plain.get("tool_calls"), list | tuple) and not calls:
+        del plain["tool_calls"]
+    for reasoning in (plain[key] for key in _REASONING if key in plain):
+        return {"thinking": reasoning, **plain, "reasoning_content": reasoning}
+    return plain
+
+
+def _up_to(text: str, ending: str) -> str:
+    before, found, after = text.rpartition(ending.rstrip())
+    if not found:
+        raise JaxbartError(
+            "The chat template leaves out the assistant's last message, so it cannot be continued; "
+            "end the conversation with the user's."
+        )
+    return before if after.startswith(" ") else before.rstrip()
+
+
+def _strftime_now(form: str) -> str:
+    return datetime.now().strftime(form)
 
 
 def _decoded(content: bytes) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest.mock import ANY
 
 import openai
 import pytest
@@ -9,7 +10,9 @@ from numpy.testing import assert_allclose
 
 import jaxbart
 from jaxbart.engine.shapes import shape_for
+from jaxbart.serving.choices import lone_tokens, tokens_of
 from jaxbart.serving.limits import Limits
+from jaxbart.serving.openai_chat import Message
 from jaxbart.serving.programs import padded_lengths
 from jaxbart.serving.service import Service
 from jaxbart.tasks.generation import Generation
@@ -86,12 +89,43 @@ def test_what_is_not_supported_is_refused_by_name(create, fields, message):
         create(**fields)
 
 
+def test_what_clients_send_unasked_is_accepted(create, expected):
+    unasked = {"tools": [], "tool_choice": "none", "store": False, "parallel_tool_calls": False}
+    [choice] = create(**unasked, metadata={"a": "b"}, logprobs=True, top_logprobs=20).choices
+    assert (choice.message.content, len(choice.logprobs.content[0].top_logprobs)) == (
+        expected.text,
+        20,
+    )
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
+    sent = choice.message.model_dump() | {"content": None, "tool_calls": [call], "reasoning": "b"}
+    message = Message.model_validate(sent).for_template()
+    assert message == {"role": "assistant", "reasoning": "b", "tool_calls": [ANY]}
+    assert message["tool_calls"][0]["function"]["arguments"] == {"a": 1}
+
+
+def test_the_bytes_of_tokens_join_to_give_an_emoji():
+    tokenizer = family("gpt2").tokenizer
+    ids = tokenizer.text_ids("a 😀é.")
+    for tokens in (tokens_of(tokenizer, ids, ids), lone_tokens(tokenizer, [(x, 0) for x in ids])):
+        assert b"".join(x.spelling for x in tokens) == "a 😀é.".encode()
+
+
+def test_text_generation_has_the_default_length_of_its_pipeline():
+    body = {"inputs": ["The", "mill " * 40], "parameters": {"min_new_tokens": 20, "details": True}}
+    body["parameters"]["sequence_bias"] = [[[0], -1e9]]  # EOS.
+    model = family("gpt2")
+    with serve(model) as server:
+        found = json.loads(server.ask("/pipeline/text-generation", body)[1])
+    lengths = [161 - len(model.tokenize(text)) for text in body["inputs"]]
+    assert [x["details"]["generated_tokens"] for x in found] == lengths
+
+
 def test_an_input_may_fill_the_limit_and_still_have_its_output(server):
     assert json.loads(server.ask("/info")[1])["max_input_tokens"] == 64
     body = {"prompt": [5] * 64, "max_tokens": 10, "min_new_tokens": 10}
     assert json.loads(server.ask("/v1/completions", body)[1])["usage"]["total_tokens"] == 74
     assert server.ask("/v1/completions", body | {"prompt": [5] * 65})[0] == 400
-    assert server.ask("/v1/embeddings", {"input": [5] * 65})[0] == 400
+    assert "at most 64" in server.ask("/v1/embeddings", {"input": [1] + [5] * 64})[1]
 
 
 @pytest.mark.parametrize("name", ["llama", "t5gemma"])

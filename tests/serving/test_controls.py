@@ -1,10 +1,14 @@
-"""The server takes constraints, a glossary, and what LangChain sends unasked."""
+"""The server takes constraints, a glossary, reranking, and what LangChain sends unasked."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
-from tests.serving.servers import hub, openai_client, serve
+import jaxbart
+from jaxbart.tasks.translate import Translator
+from tests.serving.servers import held, hub, openai_client, serve, wait_until
+from tests.support import family
 
 TEXT = "The mill grinds flour."
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated", "ignore:.*sentences reached")
@@ -40,3 +44,53 @@ def test_a_translation_has_its_placeholder_its_term_and_an_alignment(server):
     text = found["translation_text"]
     assert ("wheel" in text, text.count("{count}"), "The mill" in text) == (True, 1, False)
     assert found["alignment"][-1]["output"][1] == len(text)
+
+
+def test_ids_of_another_tokenizer_are_not_embedded(server):
+    status, answer = server.ask("/v1/embeddings", {"input": [[0, 9, 2], [91, 58]]})
+    assert (status, "input[1]" in answer, "check_embedding_ctx_length" in answer) == (
+        400,
+        True,
+        True,
+    )
+
+
+def test_large_requests_whose_clients_left_hold_up_no_other(server):
+    body = {"inputs": "Values: " + "%s " * 6000}
+    with held(Translator, "prepare") as (_, calls):
+        connections = [server.send("/pipeline/translation", body) for _ in range(40)]
+        wait_until(lambda: calls and server.metric("open_requests") == 40)
+        for connection in connections:
+            connection.close()
+        wait_until(lambda: server.metric("open_requests") == 0)
+        assert "must be" in server.ask("/v1/completions", {"prompt": TEXT, "top_p": 2.0})[1]
+        assert len(calls) == 1
+    status, answer = server.ask("/pipeline/translation", {"inputs": "a" * (2**18 + 1)})
+    assert (status, "262,144 characters" in answer) == (400, True)
+
+
+def test_an_untranslated_sentence_is_named(server, monkeypatch):
+    monkeypatch.setattr(Translator, "_written", lambda *_: None)
+    answer = server.ask(
+        "/pipeline/translation", {"inputs": TEXT, "parameters": {"max_new_tokens": 2}}
+    )
+    assert json.loads(answer[1]) == [{"translation_text": TEXT, "untranslated": [TEXT]}]
+
+
+def test_a_cross_encoder_reranks_for_both_kinds_of_client(server):
+    like, texts = family("bert-classifier"), ["A mill.", "The tide turns.", "Rye"]
+    ranker = jaxbart.from_config(replace(like.config, labels=("score",), init_std=0.5))
+    ranker = jaxbart.from_module(ranker.module, like=like)
+    scores = [x.scores["score"] for x in ranker.classify([(TEXT, text) for text in texts])]
+    order = sorted(range(3), key=lambda index: -scores[index])
+    with serve(ranker) as own:
+        found = json.loads(
+            own.ask("/rerank", {"query": TEXT, "texts": texts, "return_text": True})[1]
+        )
+        body = {"model": "tiny", "query": TEXT, "documents": texts, "top_n": 2}
+        results = json.loads(own.ask("/v1/rerank", body)[1])["results"]
+    assert found == [
+        {"index": x, "score": pytest.approx(scores[x]), "text": texts[x]} for x in order
+    ]
+    assert results == [{"index": x["index"], "relevance_score": x["score"]} for x in found[:2]]
+    assert "serve a cross-encoder" in server.ask("/rerank", {"query": TEXT, "texts": texts})[1]

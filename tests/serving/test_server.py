@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 
 from jaxbart import JaxbartError
 from jaxbart.cli import serve as command
+from jaxbart.serving import address
 from jaxbart.serving.address import listen
 from jaxbart.serving.limits import Limits
 from jaxbart.serving.responses import warnings_to_clients
@@ -213,6 +214,12 @@ def test_the_command_ends_well_on_sigterm_and_at_once_on_a_second_ctrl_c(signals
 def test_what_prevents_a_start_is_said_in_a_line(invoke, monkeypatch):
     with listen("127.0.0.1", 0) as taken, pytest.raises(JaxbartError, match="another --host or"):
         invoke("serve", TINY, "--port", taken.getsockname()[1])
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr(address, "is_loopback", lambda _: False)
+        with pytest.raises(JaxbartError, match=r"Anyone who can reach.*--open"):
+            invoke("serve", TINY, "--port", 0)
+        with pytest.raises(JaxbartError, match="no model folder"):
+            invoke("serve", "./none", "--port", 0, "--open")
     monkeypatch.setenv("JAXBART_API_KEY", "")
     with pytest.raises(JaxbartError, match="JAXBART_API_KEY"):
         invoke("serve", TINY, "--port", 0)

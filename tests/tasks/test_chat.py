@@ -7,9 +7,11 @@ import pytest
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from openai.types.chat import ChatCompletionMessage
 
 import jaxbart
 from jaxbart import JaxbartError
+from jaxbart.tasks.chat import chat_prompt
 from jaxbart.tokenize.tokenizer_files import read_tokenizer
 from tests.support import FAMILIES, family
 
@@ -117,11 +119,57 @@ def test_a_template_saved_on_windows_reads_like_a_clean_one(tmp_path, encoding):
         ("{{ messages.append(1) }}", "unsafe"),
         ("{% include 'config.json' %}", "no loader"),
         ("{% for x in %}", "is damaged"),
+        ("{{ dict.update(messages[0], a=1) }}", "no attribute 'update'"),
+        ("{{ namespace(_x=1) }}", "unsafe"),
+        ("{{ messages[0].extra.clear() }}", "only text, numbers"),
+        (
+            "{% for a in range(999) %}{% for b in range(999) if 0 %}{% endfor %}{% endfor %}",
+            "steps",
+        ),
+        ("{% macro f(n) %}{{ n and f(n - 1) + f(n - 1) or '' }}{% endmacro %}{{ f(50) }}", "steps"),
+        (
+            "{% set x %}{% for a in range(99999) %}" + "a" * 99 + "{% endfor %}{% endset %}",
+            "a text of",
+        ),
+        (
+            "{% set n = namespace(x=1) %}"
+            "{% for a in range(99) %}{% set n.x = [n.x, n.x] %}{% endfor %}",
+            "a text of",
+        ),
+        ("{{ 'a' * 10 ** 10 }}", "a text of"),
+        ("{{ 9 ** (9 ** 9) }}", "a text of"),
+        ("{{ 'a' | center(10 ** 10) }}", "center"),
+        ("{{ 'a'.ljust(10 ** 10) }}", "ljust"),
+        ("{{ '{:9999999999}'.format(1) }}", "format"),
     ],
 )
 def test_a_template_stays_in_its_sandbox(tmp_path, template, message):
     with pytest.raises(JaxbartError, match=message):
-        with_template(tmp_path, template).chat_ids(MESSAGES)
+        with_template(tmp_path, template).chat_ids([MESSAGES[0] | {"extra": {1}}])
+
+
+@pytest.mark.parametrize("template", ["", "{% for x in messages %}{{ x.content }}|{% endfor %}"])
+@pytest.mark.parametrize("ending", ["apple,", "apple, "])
+def test_the_assistants_last_message_is_continued_as_in_transformers(tmp_path, template, ending):
+    ours = with_template(tmp_path, template or (LLAMA / "chat_template.jinja").read_text())
+    messages = [*MESSAGES, {"role": "assistant", "content": f"Here: {ending}"}]
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    expected = theirs.apply_chat_template(messages, continue_final_message=True).input_ids
+    assert (ours.chat_ids(messages), messages[-1]["content"]) == (expected, f"Here: {ending}")
+
+
+def test_messages_are_normalised_as_in_transformers(tmp_path):
+    with_template(tmp_path, "{% for x in messages %}{{ x | tojson(sort_keys=true) }}{% endfor %}")
+    call = {"type": "function", "function": {"name": "f", "arguments": {}}}
+    messages = [
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        ChatCompletionMessage(role="assistant", content="a", reasoning="b"),
+        {"role": "user", "content": "c", "tool_calls": None},
+    ]
+    runtime, expected = jaxbart.load(tmp_path)._runtime, their_ids(tmp_path, messages)
+    assert chat_prompt(runtime, messages, "It", None) == expected
+    messages[-1]["tool_calls"] = []
+    assert chat_prompt(runtime, messages, "It", None) == expected
 
 
 @pytest.mark.parametrize(
