@@ -23,7 +23,7 @@ def require_local(path: Path) -> None:
     if path.parts and _URL_SCHEME.fullmatch(path.parts[0]):
         raise JaxbartError(
             f"{path.parts[0]}//{'/'.join(path.parts[1:])} is a URL, and jaxbart writes only to "
-            "folders; mount the bucket (as gcsfuse or mount-s3 does), and give its local path."
+            "folders; give a local one, and copy it to the bucket afterwards."
         )
 
 
@@ -105,6 +105,26 @@ def _remove(path: Path) -> None:
         shutil.rmtree(path)
     elif os.path.lexists(path):
         path.unlink()
+
+
+def require_renames(folder: Path) -> None:
+    """Refuse a file system that cannot rename a folder, before any work is done for it."""
+    try:
+        with tempfile.TemporaryDirectory(
+            prefix=".", dir=folder, ignore_cleanup_errors=True
+        ) as aside:
+            Path(aside, "before").mkdir()
+            Path(aside, "before", "file").touch()
+            try:
+                Path(aside, "before").replace(Path(aside, "after"))
+            except OSError as error:
+                raise JaxbartError(
+                    f"{folder} is on a file system that cannot rename a folder ({error.strerror}), "
+                    "as a mounted bucket often cannot, and checkpoints need that; choose a folder "
+                    "on a disk or on NFS, and copy the run afterwards."
+                ) from None
+    except OSError as error:
+        raise cannot_write(folder, error) from None
 
 
 def require_unused(path: Path) -> None:

@@ -24,7 +24,7 @@ def nothing_is_written(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_a_command_refuses_to_write_to_a_url(invoke, command):
-    with pytest.raises(JaxbartError, match=r"^gs://bucket/run.png\S* is a URL.*mount the bucket"):
+    with pytest.raises(JaxbartError, match=r"^gs://bucket/run.png\S* is a URL.*copy it"):
         invoke(*command, "gs://bucket/run.png")
 
 

@@ -71,11 +71,12 @@ def train(
     function = None if module is None else ModuleFunction.named(module)
     reuse_freed_memory()
 
-    from jaxbart.training import loop
+    import jax
 
-    if recipes[0].processes > 1 and computes_on_cpu():
-        import jax
+    from jaxbart.training import cluster, loop
 
+    cluster.join_processes(recipes[0])
+    if jax.process_count() > 1 and computes_on_cpu():
         # CPU processes have hung in a program that communicates, when it came from the cache.
         jax.config.update("jax_enable_compilation_cache", False)
     else:
@@ -87,7 +88,7 @@ def train(
         with progress_bar() as progress:
             folder = loop.train(recipe, _Display(recipe, progress).show, module=function)
         print(folder)
-    if len(recipes) > 1 and recipes[0].process_id == 0:
+    if len(recipes) > 1 and jax.process_index() == 0:
         folders = [Path(recipe.out or "") for recipe in recipes]
         print_comparison(folders, folders[0].parent / "compare.png")
 

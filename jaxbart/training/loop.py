@@ -12,6 +12,7 @@ import jax
 
 from jaxbart.errors import JaxbartError
 from jaxbart.hub.modules import restore_module, save_model
+from jaxbart.training.cluster import join_processes
 from jaxbart.training.interruption import Interruption
 from jaxbart.training.own_code import Optimizer, OwnCode
 from jaxbart.training.recipe import Recipe
@@ -21,7 +22,6 @@ from jaxbart.training.run.folder import Run
 from jaxbart.training.run.history import Logs, Metrics
 from jaxbart.training.run.opening import opened
 from jaxbart.training.run.result import trained_model
-from jaxbart.training.sharding import join_processes
 from jaxbart.training.speed import Profiler, Speedometer
 from jaxbart.training.step import modules
 from jaxbart.training.step.learner import LossFunction

@@ -11,31 +11,12 @@ from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxbart.config import Config
-from jaxbart.errors import JaxbartError
 from jaxbart.layers.head_order import HeadOrder, place
 from jaxbart.layers.transformer import as_model
 from jaxbart.sharding import DATA, TENSOR, Strategy, lay_out, put
-from jaxbart.training.recipe import Recipe
 from jaxbart.training.step.freezing import Frozen
 from jaxbart.training.step.losses import Teacher
 from jaxbart.training.step.update import TrainState
-
-
-def join_processes(recipe: Recipe) -> None:
-    if recipe.coordinator and not jax.distributed.is_initialized():
-        try:
-            # Left to detect Slurm, JAX would give each process only one of its host's GPUs.
-            jax.distributed.initialize(
-                recipe.coordinator,
-                recipe.processes,
-                recipe.process_id,
-                cluster_detection_method="deactivate",
-            )
-        except (RuntimeError, ValueError) as error:
-            cause = str(error).strip().partition("\n")[0][:200]
-            raise JaxbartError(
-                f"Could not join the other processes ({cause}); check --coordinator."
-            ) from None
 
 
 def on_host() -> AbstractContextManager[Any]:

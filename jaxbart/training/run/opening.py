@@ -13,7 +13,7 @@ from jax.experimental import multihost_utils
 
 from jaxbart.errors import JaxbartError
 from jaxbart.files.records import content_digest
-from jaxbart.storage import VERSION_KEY, only_writer, read_json_object, write_json
+from jaxbart.storage import VERSION_KEY, only_writer, read_json_object, require_renames, write_json
 from jaxbart.training.objectives.base import read_options
 from jaxbart.training.own_code import OwnCode, first_difference
 from jaxbart.training.recipe import Recipe
@@ -48,6 +48,7 @@ def opened(recipe: Recipe, code: OwnCode) -> Iterator[tuple[Run, OwnCode]]:
     with ExitStack() as stack:
         if leads:
             stack.enter_context(_locked(run))
+            require_renames(run.folder)
             if not run.prepared.exists():
                 write_json(run.description, asked)
                 code = prepared.write(recipe, code)
