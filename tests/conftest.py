@@ -9,9 +9,14 @@ import hypothesis
 import jax
 import pytest
 from grain._src.python.dataset.transformations.shuffle import index_shuffle
+from jax._src import compiler
 from typer.testing import CliRunner
 
 import jaxbart
+from jaxbart.backends.build import load_kernels, supported_instruction_sets
+from jaxbart.backends.cpu import NativeBackend
+from jaxbart.backends.dispatch import use_backend
+from jaxbart.backends.kernels import Kernels
 from jaxbart.cli import startup
 from jaxbart.cli.app import app
 from jaxbart.host import compiled_code_folder
@@ -32,14 +37,29 @@ def configure_jax(name, value):
     os.environ[name.upper()] = str(value)
 
 
-compile_quickly = functools.partial(configure_jax, "jax_disable_most_optimizations")
+# Tiny models spend nearly all their time being compiled. Both cores have a worker already, and this
+# preset compiles a gradient three times as fast.
+QUICK = {
+    "xla_cpu_parallel_codegen_split_count": 1,
+    "xla_cpu_opt_preset": "CPU_OPT_PRESET_FAST_COMPILE",
+}
+USERS_FLAGS = os.environ.get("XLA_FLAGS", "")
+get_compile_options = compiler.get_compile_options
+jax.devices()  # XLA reads its flags now, so that only the commands that tests run see later ones.
 
 
-# Tiny models spend nearly all their time being compiled.
+def compile_quickly(is_quick):
+    def with_overrides(*arguments, env_options_overrides=None, **settings):
+        overrides = (QUICK if is_quick else {}) | (env_options_overrides or {})
+        return get_compile_options(*arguments, env_options_overrides=overrides, **settings)
+
+    compiler.get_compile_options = with_overrides
+    configure_jax("jax_disable_most_optimizations", is_quick)
+    flags = [f"--{name}={value}" for name, value in QUICK.items()] * is_quick
+    os.environ["XLA_FLAGS"] = " ".join([*flags, USERS_FLAGS])
+
+
 compile_quickly(True)
-# Both cores have a worker already, and this preset compiles a gradient three times as fast.
-XLA_FLAGS = "--xla_cpu_parallel_codegen_split_count=1 --xla_cpu_opt_preset=FAST_COMPILE"
-os.environ["XLA_FLAGS"] = f"{XLA_FLAGS} {os.environ.get('XLA_FLAGS', '')}"
 gc.set_threshold(500_000, 50, 100)  # Tracing makes many objects, and few cycles.
 # Workers and commands share what they compile, and a later run finds it too.
 configure_jax("jax_compilation_cache_dir", str(compiled_code_folder() / "test-programs"))
@@ -50,7 +70,7 @@ index_shuffle.index_shuffle = functools.cache(index_shuffle.index_shuffle)
 
 
 @pytest.fixture(autouse=True)
-def published_checkpoints_run_fully_optimised(request):
+def published_checkpoints_get_the_compiler_that_users_get(request):
     """All but the manual's examples, which show calls and check no numbers."""
     is_manual = request.path.name in ("test_docs.py", "test_docstrings.py")
     compile_quickly(is_manual or not request.node.get_closest_marker("checkpoint"))
@@ -70,6 +90,19 @@ def compiled_programs_stay_within_the_limit_on_mappings():
 @pytest.fixture(scope="session")
 def tiny():
     return jaxbart.load(TINY)
+
+
+@pytest.fixture(params=["own", "avx2"])
+def on_each_build(request):
+    """This processor's kernels, and those for AVX2, which round int8 more coarsely."""
+    builds = {each.name: each for each in supported_instruction_sets()}
+    if request.param == "own":
+        yield
+    elif len(builds) < 2 or "avx2" not in builds or not load_kernels(builds["avx2"]):
+        pytest.skip("this processor has no second build")
+    else:
+        with use_backend(NativeBackend(kernels=Kernels(builds["avx2"]))):
+            yield
 
 
 @pytest.fixture

@@ -49,3 +49,10 @@ def python(*arguments, env=None, **settings):
 
 def all_tokens(result):
     return [each.tokens for each in (result, *result.alternatives)]
+
+
+def assert_scored_alike(results, sources, model, atol):
+    """Two searches in int8 may part at a near tie, so `model` scores the tokens of the one."""
+    scored = model.score([(list(x), y.tokens) for x, y in zip(sources, results, strict=True)])
+    for result, expected in zip(results, scored, strict=True):
+        np.testing.assert_allclose(result.log_probs, expected.log_probs, atol=atol)

@@ -68,7 +68,8 @@ class AcceleratorBackend(Backend):
         key, value = as_floats(key), as_floats(value)
         is_reduced = scoring.dtype == "bfloat16" or scoring.precision != "float32"
         is_step = query.shape[-2] <= FEW_QUERIES
-        if not (is_reduced and (self.fuses_steps or not is_step)):
+        has_one_key = key.shape[-2] == 1  # cuDNN has no kernel for that length.
+        if has_one_key or not (is_reduced and (self.fuses_steps or not is_step)):
             return super().attention(query, key, value, mask, scoring, bias)
         width, has_bias = query.shape[-1], bias is not None
         if width % 8 or key.shape != value.shape:

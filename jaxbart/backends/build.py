@@ -75,9 +75,10 @@ def load_kernels(instructions: InstructionSet) -> ctypes.CDLL | None:
         if (path := _library(instructions)) is None:
             return None
         library = ctypes.CDLL(str(path))
+        handlers = {kernel: getattr(library, f"jaxbart_{kernel}") for kernel in _KERNELS}
         if instructions.has_tiles and not library.jaxbart_tiles_agree():
             raise OSError("its results differ from those of VNNI")
-    except OSError as error:
+    except (OSError, AttributeError) as error:  # The second, if the library lacks a symbol.
         warnings.warn(
             f"Running without AMX ({error})."
             if instructions.has_tiles
@@ -86,7 +87,6 @@ def load_kernels(instructions: InstructionSet) -> ctypes.CDLL | None:
             stacklevel=2,
         )
         return None
-    for kernel in _KERNELS:
-        handler = jax.ffi.pycapsule(getattr(library, f"jaxbart_{kernel}"))
-        jax.ffi.register_ffi_target(target_name(kernel, instructions), handler)
+    for kernel, handler in handlers.items():
+        jax.ffi.register_ffi_target(target_name(kernel, instructions), jax.ffi.pycapsule(handler))
     return library

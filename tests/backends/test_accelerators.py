@@ -216,3 +216,10 @@ find_cutoff = jax.jit(_find_cutoff, static_argnums=3)
 @given(st.lists(st.integers(0, 2**32 - 1), min_size=9, max_size=9), st.integers(1, 9))
 def test_an_accelerators_search_for_a_cut_off_finds_the_kth_best(ranks, k):
     assert int(find_cutoff(np.uint32(ranks), jnp.ones(9, int), k, 4)) == sorted(ranks)[-k]
+
+
+def test_one_key_never_goes_to_cudnn(monkeypatch):
+    monkeypatch.setattr(GpuBackend, "fused_attention", None)
+    query, key, value = normal(0, 3, 1, 2, 1, 8)
+    found = EMULATED["gpu"]().attention(query, key, value, Mask(), Scoring(1.0, dtype="bfloat16"))
+    assert_allclose(np.float32(found), value, atol=0.02)

@@ -1,4 +1,7 @@
+import ctypes.util
 import logging
+import platform
+import subprocess
 import sys
 
 import jax
@@ -78,3 +81,17 @@ def test_a_processor_gets_only_builds_that_it_can_run(
     monkeypatch.setattr(build.platform, "machine", lambda: machine)
     monkeypatch.setattr(build, "cpu_features", lambda: set(features.split()))
     assert [each.name for each in build.supported_instruction_sets()] == names
+
+
+def test_a_library_that_lacks_a_symbol_is_done_without(monkeypatch):
+    monkeypatch.setattr(build, "_library", lambda _: ctypes.util.find_library("m"))
+    with pytest.warns(UserWarning, match="Running without AMX.*jaxbart_linear"):
+        assert build.load_kernels.__wrapped__(compiler.INSTRUCTION_SETS[0]) is None
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="AMX is Intel's")
+@pytest.mark.parametrize("name", ["__AMX_TILE__", "__AMXTILE__"], ids=["gcc", "clang 14"])
+def test_tiles_are_used_under_either_compilers_name_for_them(name):
+    flags = [*compiler.INSTRUCTION_SETS[1].flags, "-std=c++20", f"-D{name}", "-E", "-dM", "-xc++"]
+    command = [*compiler.find_compiler(), *flags, compiler.SOURCES / "tiles.h"]
+    assert "JAXBART_HAS_TILES" in subprocess.check_output(command, text=True)

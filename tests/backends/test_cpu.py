@@ -12,7 +12,7 @@ from jaxbart import functional as F
 from jaxbart.backends.cpu import NativeBackend, XlaCpuBackend, cpu_backend
 from jaxbart.backends.plain import Multiplying
 from jaxbart.functional.int8 import quantize_rotated
-from tests.support import normal
+from tests.support import assert_scored_alike, normal
 
 STORED = {
     "float32": np.float32,
@@ -61,7 +61,9 @@ def test_the_kernels_never_get_arrays_that_do_not_fit(native, weight, bias):
         )
 
 
-def test_an_int8_model_wide_enough_for_bytes_is_close_and_ignores_its_batch(native, tiny, tmp_path):
+def test_an_int8_model_wide_enough_for_bytes_is_close_and_ignores_its_batch(
+    native, on_each_build, tiny, tmp_path
+):
     """The fixtures are narrower than a block of the rotation, so XLA multiplies theirs."""
     sizes = {"d_model": 64, "encoder_ffn_dim": 128, "decoder_ffn_dim": 128, "init_std": 0.1}
     counts = (
@@ -74,8 +76,8 @@ def test_an_int8_model_wide_enough_for_bytes_is_close_and_ignores_its_batch(nati
     exact.save(tmp_path / "model")
     model = jaxbart.load(tmp_path / "model", precision="int8")
     sources = [list(range(start, start + length)) for start, length in ((5, 30), (40, 9), (90, 17))]
-    options = {"decoder_start_token_id": 2, "max_new_tokens": 4, "batch_size": 3}
-    together, expected = (x.generate(sources, **options) for x in (model, exact))
-    assert_allclose([x.log_probs for x in together], [x.log_probs for x in expected], atol=0.1)
+    options = {"max_new_tokens": 4, "batch_size": 3}
+    together = model.generate(sources, **options)
+    assert_scored_alike(together, sources, exact, atol=0.1)
     reordered = model.generate(sources[::-1][:2], **options)
     assert [x.log_probs for x in reordered] == [x.log_probs for x in together[::-1][:2]]

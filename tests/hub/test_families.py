@@ -1,5 +1,6 @@
 """Every family and head, on a tiny random model, against what transformers computed on it."""
 
+import functools
 import json
 import shutil
 from dataclasses import replace
@@ -13,14 +14,17 @@ from safetensors.numpy import load_file, save_file
 
 import jaxbart
 from jaxbart import Config, JaxbartError
+from jaxbart.backends.cpu import has_kernels
+from jaxbart.backends.kernels import Kernels
 from jaxbart.config import PRESETS
+from jaxbart.functional.int8 import RotatedMatrix
 from jaxbart.functional.params import parameter_shapes
 from jaxbart.hub.checkpoint import Checkpoint, write_checkpoint
 from jaxbart.hub.export import for_transformers
 from jaxbart.hub.families import family_that_holds
 from jaxbart.hub.settings import Settings
 from jaxbart.nn.models import module_class
-from tests.support import FAMILIES, FIXTURES, family, reference, same_params
+from tests.support import FAMILIES, FIXTURES, family, normal, reference, same_params
 
 LISTED = reference("families/families.json")
 NAMES = sorted(path.stem for path in FAMILIES.glob("*.npz"))
@@ -85,22 +89,46 @@ def test_a_saved_model_has_the_tensors_of_transformers_and_loads_again(name, tmp
         again.save(tmp_path / "saved")
 
 
-@pytest.mark.parametrize("precision", ["int8", "bfloat16"])
-@pytest.mark.parametrize(
-    "name", ["gpt2", "flan-t5", "roberta", "mbart", "marian", "qwen3", "modernbert", "t5gemma"]
-)
-def test_reduced_precisions_stay_close(name, precision):
-    reduced, text = jaxbart.load(FAMILIES / name, precision=precision), LISTED["texts"][1]
-    found, exact = (model.embed(text, normalize=True)[0] for model in (reduced, family(name)))
-    assert found @ exact > 0.99
-    assert not np.array_equal(found, exact)
-    if name in ("gpt2", "flan-t5", "t5gemma"):
-        [result] = reduced.generate(text, max_new_tokens=4)
-        assert_allclose(
-            result.log_probs[0],
-            family(name).generate(text, max_new_tokens=4)[0].log_probs[0],
-            atol=0.3,
-        )
+REDUCED = ["gpt2", "flan-t5", "roberta", "mbart", "marian", "qwen3", "modernbert", "t5gemma"]
+
+
+@functools.cache
+def widened(name, folder):
+    """The family's architecture, wide enough for the int8 kernel, which takes blocks of 64."""
+    own = family(name).config
+    sizes = {"d_model": 64, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64, "head_width": 16}
+    config = replace(own, **sizes)
+    shapes, structure = jax.tree.flatten(parameter_shapes(config))
+    arrays = [normal(seed, *x.shape) / 8 + (x.ndim == 1) / 2 for seed, x in enumerate(shapes)]
+    settings = replace(family(name)._runtime.settings, config=config)
+    write_checkpoint(
+        folder, Checkpoint(structure.unflatten(arrays), settings, family(name).tokenizer)
+    )
+    return jaxbart.load(folder)
+
+
+def assert_close_in(precision, name, tmp_path_factory):
+    exact = widened(name, folder := tmp_path_factory.getbasetemp() / f"wide-{name}")
+    reduced, text = jaxbart.load(folder, precision=precision), LISTED["texts"][1]
+    if exact.config.head == "language":
+        given = (text, "The mill.") if exact.config.has_encoder else text
+        found, expected = (model.score([given])[0].log_probs for model in (reduced, exact))
+    else:
+        found, expected = (model.embed(text)[0] for model in (reduced, exact))
+    assert 0 < np.abs(np.subtract(found, expected)).max() < 0.1
+
+
+@pytest.mark.parametrize("name", REDUCED)
+def test_bfloat16_stays_close(name, tmp_path_factory):
+    assert_close_in("bfloat16", name, tmp_path_factory)
+
+
+@pytest.mark.parametrize("name", REDUCED)
+def test_int8_stays_close_in_the_kernels(name, tmp_path_factory, on_each_build, monkeypatch):
+    weights, linear = [], Kernels.linear
+    monkeypatch.setattr(Kernels, "linear", lambda *x: weights.append(type(x[2])) or linear(*x))
+    assert_close_in("int8", name, tmp_path_factory)
+    assert RotatedMatrix in weights or not has_kernels()
 
 
 @pytest.mark.parametrize("name", ["bart", "gpt2", "t5", "bert"])

@@ -15,7 +15,7 @@ import jaxbart
 from jaxbart import JaxbartError, nn, training
 from jaxbart import functional as F
 from jaxbart.decoding import Options
-from tests.support import family, normal
+from tests.support import assert_scored_alike, family, normal
 
 SIZES = {"d_model": 64, "vocab_size": 40, "encoder_layers": 1, "decoder_layers": 1}
 CONFIG = jaxbart.Config.preset("modern-tiny", dropout=0.0, init_std=0.3, **SIZES)
@@ -143,7 +143,7 @@ def test_a_module_that_differs_from_what_was_saved_is_refused(tmp_path):
     jaxbart.load(tmp_path / "stock", module=build(config=replace(CONFIG, dropout=0.3)))
 
 
-def test_a_module_of_the_users_loads_in_int8_and_stays_as_it_was(tmp_path):
+def test_a_module_of_the_users_loads_in_int8_and_stays_as_it_was(tmp_path, on_each_build):
     module = wrapped(Window)
     jaxbart.from_module(module).save(tmp_path / "own")
     model = jaxbart.load(tmp_path / "own", module=module, precision="int8")
@@ -153,8 +153,7 @@ def test_a_module_of_the_users_loads_in_int8_and_stays_as_it_was(tmp_path):
         tmp_path / "stock"
     )
     stock = jaxbart.load(tmp_path / "stock", precision="int8")
-    [found], [expected] = (x.generate(SOURCE, **SETTINGS) for x in (model, stock))
-    assert_allclose(found.log_probs, expected.log_probs, atol=0.15)
+    assert_scored_alike(model.generate(SOURCE, **SETTINGS), SOURCE, stock, atol=0.3)
 
 
 def test_patching_the_encoders_output_gives_the_other_sources_logits_and_has_gradients():

@@ -153,7 +153,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxbart_quantize, Handle<RunQuantize>, Binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxbart_log_sum_exp, Handle<RunLogSumExp>, Binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxbart_top_k, Handle<RunTopK>, Binding());
 
-#ifdef __AMX_TILE__
+#ifdef JAXBART_HAS_TILES
 extern "C" int jaxbart_tiles_agree() { return TilesAgreeWithVectors(); }
 #endif
 

@@ -77,7 +77,7 @@ inline void Linear(const ThreadPool& pool, decltype(&MultiplyInInt8) multiply, P
   }
 }
 
-#ifdef __AMX_TILE__
+#ifdef JAXBART_HAS_TILES
 // Whether the tiles give the bits that VNNI and float32 vectors do, on whole and partial tiles.
 // Inputs and weights are small whole numbers, whose sums are exact in any order.
 inline bool TilesAgreeWithVectors() {

@@ -11,9 +11,13 @@
 
 #include "vectors.h"
 
+#if defined(__AMX_TILE__) || defined(__AMXTILE__)  // The second is clang 14's name.
+#define JAXBART_HAS_TILES
+#endif
+
 namespace jaxbart {
 
-#ifdef __AMX_TILE__
+#ifdef JAXBART_HAS_TILES
 constexpr bool kHasTiles = true;
 
 // Holds this thread's tiles while it lives. XLA may give them other shapes between our tasks.
