@@ -17,6 +17,7 @@ from jaxbart.config import Config, Precision
 from jaxbart.decoding import Options
 from jaxbart.decoding.plan import make_plan
 from jaxbart.engine import programs
+from jaxbart.engine.compiling import Program
 from jaxbart.engine.examples import Batch, pad_examples, teacher_forced
 from jaxbart.engine.weights import FlatModel
 from jaxbart.functional.int8 import quantize_rotated
@@ -63,7 +64,7 @@ def inference_programs(
     flat = FlatModel.of(Transformer(weight_shapes(config, precision), config))
     plan = jax.tree.map(np.asarray, make_plan(options))
     state = jax.eval_shape(
-        partial(programs.empty_state, slots=slots, max_source_length=window), flat, plan
+        programs.empty_state.jitted(slots=slots, max_source_length=window), flat, plan
     )
     numbers, sources = np.zeros(group, np.int32), np.zeros((group, window), np.int32)
     plans = jax.tree.map(lambda x: np.stack([x] * group), plan)
@@ -98,7 +99,8 @@ def training_program(
 def _trace(place: Any, program: Any, *arrays: Any, **static: Any) -> Traced:
     shapes = jax.eval_shape(lambda x: x, arrays)
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), shapes)
-    traced: Traced = program.trace(*shapes, **static)
+    jitted = program.jitted(**static) if isinstance(program, Program) else program
+    traced: Traced = jitted.trace(*shapes)
     return traced
 
 

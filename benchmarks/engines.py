@@ -36,7 +36,7 @@ class Engine:
         **settings: Any,
     ) -> None:
         self._name = name
-        python = sys.executable if name == "jaxbart" else str(peers.interpreter())
+        python = sys.executable if name in ("jaxbart", "jax") else str(peers.interpreter())
         if name in ("ctranslate2", "onnx"):
             model = str(peers.converted(name, model, precision))
         settings |= {"model": model, "precision": precision, "threads": THREADS, "task": task}

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from jaxbart.host import cache_home
+from jaxbart.cache import cache_home
 from jaxbart.storage import write_json
 
 ROOT = Path(__file__).parent.parent

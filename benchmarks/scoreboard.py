@@ -5,6 +5,7 @@ python -m benchmarks.scoreboard DATA_FOLDER [--only 't5-*'] [--release CHECKOUT]
 
 import argparse
 import fnmatch
+import shutil
 import statistics
 import sys
 import tempfile
@@ -24,6 +25,7 @@ from benchmarks.workloads import AMX_WORKLOADS, WORKLOADS, Entrant, Workload
 from jaxbart.host import cpu_features
 
 OURS = Entrant("jaxbart", "jaxbart")
+FLOOR = Entrant("JAX alone", "jax")
 
 
 def start(entrant: Entrant, work: Workload, precision: str, **extra: Any) -> Engine:
@@ -76,23 +78,32 @@ def agree(ours: Output, theirs: Output) -> bool:
     return bool(ours[name].strip() == theirs[name].strip())
 
 
-def first_result(entrant: Entrant, work: Workload, precision: str, text: Any) -> list[float]:
-    """Seconds from a new process to its first result: with a warm compile cache, and with none."""
+def first_results(
+    work: Workload, entrants: list[Entrant], precision: str, text: Any, rounds: int
+) -> dict[str, list[float]]:
+    """Seconds from a new process to its first result: for jaxbart, warm and with an empty cache."""
 
-    def seconds(cache: str) -> float:
+    def seconds(entrant: Entrant, cache: Path) -> float:
         began = time.perf_counter()
-        with start(entrant, work, precision, environment={"JAXBART_CACHE": cache}) as engine:
+        # An installed package has its bytecode.
+        environment = {"JAXBART_CACHE": str(cache), "PYTHONDONTWRITEBYTECODE": ""}
+        with start(entrant, work, precision, environment=environment) as engine:
             engine.run([text], 1, **work.options)
             return time.perf_counter() - began
 
-    with tempfile.TemporaryDirectory() as cache:
+    def turn(entrant: Entrant, cache: Path) -> list[float]:
         if entrant.worker != "jaxbart":
-            return [seconds(cache)]
-        seconds(cache)  # This builds the kernels, which a wheel has already.
-        for programs in Path(cache).glob("*/programs"):
-            programs.rename(programs.with_name("set aside"))
-        cold = seconds(cache)
-        return [statistics.median(seconds(cache) for _ in range(3)), cold]
+            return [seconds(entrant, cache)]
+        for kept in cache.glob("*/*/"):  # The kernels stay.
+            shutil.rmtree(kept)
+        cold = seconds(entrant, cache)
+        return [seconds(entrant, cache), cold]
+
+    with tempfile.TemporaryDirectory() as cache:
+        # The first turn builds the kernels, which a wheel has already, and converts checkpoints.
+        _, *turns = ([turn(x, Path(cache)) for x in entrants] for _ in range(1 + rounds))
+    by_entrant = zip(entrants, zip(*turns, strict=True), strict=True)
+    return {entrant.title: np.median(own, 0).tolist() for entrant, own in by_entrant}
 
 
 def measure(name: str, work: Workload, arguments: argparse.Namespace) -> Table:
@@ -102,8 +113,11 @@ def measure(name: str, work: Workload, arguments: argparse.Namespace) -> Table:
     table: Table = {}
     for precision in filter(arguments.precisions.__contains__, work.precisions):
         if arguments.startup:
-            times = {x.title: first_result(x, work, precision, inputs[0]) for x in (OURS, *peers)}
-            table[f"{name}, {precision}"] = times
+            times = first_results(
+                work, [OURS, *peers, FLOOR], precision, inputs[0], arguments.rounds
+            )
+            over_floor = times[OURS.title][0] / times[FLOOR.title][0]
+            table[f"{name}, {precision}"] = times | {"warm, over the floor": over_floor}
             continue
         stolen, began = stolen_seconds(), time.perf_counter()
         replies = race(work, [OURS, *peers], precision, inputs, arguments.rounds)

@@ -79,6 +79,7 @@ def _openvino(*batch_sizes: int) -> tuple[Entrant, ...]:
 
 _T5, _MINILM = "google-t5/t5-small", "sentence-transformers/all-MiniLM-L6-v2"
 _BASE, _SST2 = "facebook/bart-base", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+_SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _BEAM, _GREEDY = {"num_beams": 4}, {"num_beams": 1}
 _EXACTLY_64 = {"min_new_tokens": 64, "max_new_tokens": 64}
 _FIRST_TOKEN = _GREEDY | {"min_length": 0, "max_new_tokens": 1}
@@ -98,10 +99,11 @@ WORKLOADS = {
         )
         for name, model in (
             ("gpt2", "openai-community/gpt2"),
-            ("smollm2", "HuggingFaceTB/SmolLM2-135M-Instruct"),
+            ("smollm2", _SMOLLM2),
         )
         for title, count, peers in (("one", 2, _ctranslate2()), ("batch", 32, _ctranslate2(16)))
     },
+    "smollm2-hi": Workload(_SMOLLM2, "chat", lambda _: ["Hi"], (), is_single=True),
     "minilm-one": Workload(_MINILM, "embed", _sentences(200), _onnx(), is_single=True),
     "minilm-sentences": Workload(_MINILM, "embed", _sentences(1000), _onnx(16, 32, 64)),
     "minilm-passages": Workload(_MINILM, "embed", _articles(64, 900), _onnx(2, 4, 16)),

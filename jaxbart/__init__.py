@@ -5,8 +5,10 @@ model = jaxbart.load("facebook/bart-large-cnn")
 """
 
 import importlib
+import time
 from typing import TYPE_CHECKING, Any
 
+from jaxbart.collector import collector_paused
 from jaxbart.config import Config
 from jaxbart.errors import JaxbartError, TruncationWarning
 
@@ -15,10 +17,12 @@ if TYPE_CHECKING:
     from jaxbart.analysis.evaluate import evaluate
     from jaxbart.diagnostics.run import bench
     from jaxbart.engine.tokens import generate_tokens
-    from jaxbart.model import Model, from_config, from_module, load
+    from jaxbart.loading import load
+    from jaxbart.model import Model, from_config, from_module
     from jaxbart.tasks.generating.results import Result
 
 __version__ = "0.1.0"
+_IMPORTED_AT = time.time_ns()  # A file that changed since may differ from the code that runs.
 __all__ = [
     "Config",
     "JaxbartError",
@@ -42,7 +46,7 @@ _HOMES = {
     "Model": "model",
     "bench": "diagnostics.run",
     "evaluate": "analysis.evaluate",
-    "load": "model",
+    "load": "loading",
     "from_config": "model",
     "from_module": "model",
     "Result": "tasks.generating.results",
@@ -51,8 +55,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"jaxbart.{_HOMES[name]}"), name)
-    if name in __all__:
-        return importlib.import_module(f"jaxbart.{name}")
-    raise AttributeError(f"module 'jaxbart' has no attribute {name!r}")
+    if name not in __all__:
+        raise AttributeError(f"module 'jaxbart' has no attribute {name!r}")
+    with collector_paused(objects_last=True):
+        module = importlib.import_module(f"jaxbart.{_HOMES.get(name, name)}")
+    return getattr(module, name) if name in _HOMES else module

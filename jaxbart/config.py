@@ -28,6 +28,7 @@ RotaryScaling = Literal["none", "linear", "dynamic", "llama3", "yarn"]
 NormPlacement = Literal["post", "pre", "both"]
 NormType = Literal["layer", "rms"]
 Head = Literal["language", "masked-language", "classifier", "tokens", "span", "none"]
+Sharding = Literal["data", "tensor"]
 Precision = Literal["float32", "bfloat16", "int8"]
 Side = Literal["encoder", "decoder"]
 

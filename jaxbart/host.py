@@ -1,9 +1,7 @@
-"""This machine's processor and memory, and the private folder for code compiled for it."""
+"""This machine's processor and memory."""
 
 import functools
-import hashlib
 import os
-import platform
 from pathlib import Path
 from typing import Any
 
@@ -51,26 +49,3 @@ def require_unforked() -> None:
             "This process was forked from one that had loaded a model, and JAX would hang in it; "
             'start it with multiprocessing.get_context("spawn"), or share the model among threads.'
         )
-
-
-def cache_home() -> Path:
-    if chosen := os.environ.get("JAXBART_CACHE"):
-        return Path(chosen).absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxbart")
-
-
-def compiled_code_folder() -> Path:
-    """A folder for this jaxlib and processor: code compiled for others would crash.
-
-    Whoever can write to it can run code as the user, so this raises OSError unless it is private.
-    """
-    from importlib.metadata import version  # Late, to keep `--help` fast.
-
-    processor = [platform.machine(), cpu_facts().get("model name"), sorted(cpu_features())]
-    digest = hashlib.sha256(repr(processor).encode()).hexdigest()[:16]
-    folder = cache_home() / f"jaxlib-{version('jaxlib')}-{digest}"
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    status = folder.stat()
-    if os.name == "posix" and (status.st_uid != os.getuid() or status.st_mode & 0o022):
-        raise PermissionError(f"other users can write to {folder}")
-    return folder

@@ -12,9 +12,8 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxbart.analysis.trace import Trace, trace
-from jaxbart.config import Config, Precision
+from jaxbart.config import Config
 from jaxbart.decoding import Options
-from jaxbart.engine.weights import Sharding
 from jaxbart.errors import JaxbartError, require, require_choice, require_integer
 from jaxbart.functional import init
 from jaxbart.functional.params import Params
@@ -47,41 +46,6 @@ if TYPE_CHECKING:
     from jaxbart.nn.models import Transformer
 
 Pair = tuple[Source, Source]
-
-
-def load(
-    model: str | os.PathLike[str],
-    *,
-    precision: Precision = "float32",
-    revision: str | None = None,
-    subfolder: str | None = None,
-    sharding: Sharding = "data",
-    tensor_devices: int | None = None,
-    module: "Transformer | Callable[[Config], Transformer] | None" = None,
-) -> "Model":
-    """Load a checkpoint from the Hugging Face Hub, by name, or from a folder.
-
-    Args:
-        model: a folder, or a name such as "facebook/bart-large-cnn". The Hub's cache and offline
-            mode apply.
-        precision: "float32" gives the answers of `transformers`; "bfloat16" and "int8" are smaller
-            and faster.
-        revision: a branch, tag or commit on the Hub.
-        subfolder: where in the repository or folder the checkpoint is.
-        sharding: with several devices, "data" gives each a copy of the model and some of the
-            inputs; "tensor" divides the model among them, for one too large for a device.
-        tensor_devices: with "tensor", how many devices share each copy; by default all.
-        module: a module with your own layers, built as it was when it was saved, into which the
-            weights are loaded. It may also be a function that builds the module from the
-            checkpoint's `Config`. In a reduced precision, the model runs a rounded copy of it.
-
-    Examples:
-        >>> load("google-t5/t5-small").config.d_model
-        512
-    """
-    return Model(
-        Runtime.load(model, precision, revision, subfolder, sharding, module, tensor_devices)
-    )
 
 
 def from_module(module: "Transformer", *, like: "Model | None" = None) -> "Model":

@@ -76,7 +76,9 @@ def inference(config, sublayers):
     options = Options(decoder_start_token_id=0, num_beams=BEAMS, no_repeat_ngram_size=2)
     flat, plan = FlatModel.of(model), make_plan(replace(options, max_new_tokens=TARGET))
     state = programs.empty_state(flat, plan, slots=ROWS, max_source_length=SOURCE)
-    step = programs.advance.trace(flat, state, np.ones(ROWS, bool), np.int32(1), fixed_steps=1)
+    step = programs.advance.jitted(fixed_steps=1).trace(
+        flat, state, np.ones(ROWS, bool), np.int32(1)
+    )
     # A divided vocabulary adds a sum for the embedding, and the logits are gathered once.
     assert (found := collectives(step.lower().compile())) == {
         ("all-reduce", (ROWS, BEAMS, WIDTH)): sublayers["decoder"] + 1,

@@ -17,9 +17,9 @@ from jaxbart.backends.build import load_kernels, supported_instruction_sets
 from jaxbart.backends.cpu import NativeBackend
 from jaxbart.backends.dispatch import use_backend
 from jaxbart.backends.kernels import Kernels
+from jaxbart.cache import compiled_code_folder
 from jaxbart.cli import startup
 from jaxbart.cli.app import app
-from jaxbart.host import compiled_code_folder
 from tests.support import TINY
 
 hypothesis.settings.register_profile(

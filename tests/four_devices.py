@@ -51,11 +51,11 @@ def generating(folder):
         assert {x.addressable_shards[0].data.shape[1] for x in caches[-4:]} == {1}
         return advance(flat, state, *arguments, **settings)
 
-    programs.advance = note_caches
+    programs.advance, note_caches.prepare = note_caches, advance.prepare
     results = model.generate(IDS.tolist(), batch_size=2, **SETTINGS)
     assert_array_equal([result.tokens for result in results], TOKENS)
     assert caches
-    assert [x._cache_size() for x in advance.by_search.values()] == [1]
+    assert len(advance.prepared) == 1
 
 
 def two_groups(folder):

@@ -13,9 +13,11 @@ def load(model: str, precision: Any, threads: int, task: str, release: str | Non
     del threads  # XLA takes every core that the process may use, which is what the peers get.
     sys.path[:0] = [release] if release else []
     import jaxbart
-    from jaxbart.cli.startup import keep_compiled_programs
 
-    keep_compiled_programs()  # As the command line does.
+    if release:  # Up to 1992476, only the command line kept compiled programs.
+        from jaxbart.cli.startup import keep_compiled_programs
+
+        keep_compiled_programs()
     warnings.simplefilter("ignore", jaxbart.TruncationWarning)
     loaded = jaxbart.load(model, precision=precision)
     if task.startswith("jit with "):
@@ -27,7 +29,9 @@ def load(model: str, precision: Any, threads: int, task: str, release: str | Non
             return [{"vector": x} for x in embed(texts)[:, :SHOWN_FEATURES].tolist()]
         if task == "classify":
             return [{"label": x.label} for x in loaded.classify(texts)]
-        if task == "translate":
+        if task == "chat":
+            results = [loaded.chat([{"role": "user", "content": x}], **options)[0] for x in texts]
+        elif task == "translate":
             results = loaded.translate(texts, target_language="de", **options)
         else:
             results = loaded.generate(texts, long="truncate", **options)

@@ -18,7 +18,8 @@ from jaxbart.backends.compiler import (
     find_library,
     instruction_sets_of,
 )
-from jaxbart.host import compiled_code_folder, cpu_features
+from jaxbart.cache import compiled_code_folder
+from jaxbart.host import cpu_features
 
 _INSTALLED = Path(__file__).parent / "built"  # What setup.py compiled.
 _KERNELS = ("linear", "transpose", "attention", "normalize", "quantize", "log_sum_exp", "top_k")

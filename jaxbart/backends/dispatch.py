@@ -12,11 +12,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
 from jaxbart.backends.cpu import cpu_backend
+from jaxbart.backends.jax_internals import Primitive
 from jaxbart.backends.plain import PLAIN, Backend
 
 # `with use_backend(PLAIN):` overrides the choice, so that back ends can be compared.

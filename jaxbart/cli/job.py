@@ -1,5 +1,6 @@
 """Run a task over files: check every row, then write results in order as they become ready."""
 
+import importlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from jaxbart.cli import startup
 from jaxbart.cli.display import as_document, one_line, with_progress
 from jaxbart.cli.flags import pop_read_options
+from jaxbart.collector import collector_paused
 from jaxbart.errors import JaxbartError
 from jaxbart.files.inputs import Inputs
 from jaxbart.files.json_rows import json_line
@@ -16,6 +18,7 @@ from jaxbart.files.output import Output, OutputFile, OutputRow
 from jaxbart.files.records import Record, scan_records
 from jaxbart.files.rows import Field
 from jaxbart.files.text import verbatim
+from jaxbart.hub.revisions import asking_ahead
 from jaxbart.storage import require_local
 
 if TYPE_CHECKING:
@@ -74,6 +77,10 @@ class Job(ExitStack):
         with ExitStack() as stack:
             self._inputs = Inputs(self._scan(), stack, self._common)
             self._inputs.require_a_good_row()
+            with collector_paused(objects_last=True):
+                named = map(self.flags.get, ("model", "revision", "subfolder"))
+                stack.enter_context(asking_ahead(*named))
+                importlib.import_module("jaxbart.tasks.base.runtime")
             self._output = self._open(self.output, stack) if self.output else Output(self._inputs)
             self.enter_context(stack.pop_all())
         return self

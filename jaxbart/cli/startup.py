@@ -1,21 +1,21 @@
 """Import JAX and load a model, once a command has checked all that it can without them."""
 
+import atexit
 import functools
 import signal
 import site
 import sys
 import sysconfig
 import threading
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from inspect import ismodule
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from jaxbart import cache
 from jaxbart.cli.notices import CompileNotice
 from jaxbart.files.model_files import digest, file_digests
-from jaxbart.host import compiled_code_folder
 from jaxbart.hub.module_file import ModuleFunction
 
 if TYPE_CHECKING:
@@ -26,17 +26,14 @@ LOADING_FLAGS = ("model", "precision", "revision", "subfolder", "module", "speci
 
 @functools.cache
 def keep_compiled_programs() -> None:
-    """Turn on JAX's persistent compilation cache, and report slow compilations."""
+    """Have JAX keep the programs that the library cannot, and report slow compilations."""
     import jax
 
     CompileNotice().listen()
-    try:
-        if not jax.config.jax_compilation_cache_dir:
-            jax.config.update("jax_compilation_cache_dir", str(compiled_code_folder() / "programs"))
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    except OSError as error:
-        message = f"Compiled programs will not be kept ({error}); set JAXBART_CACHE to a folder."
-        warnings.warn(message, stacklevel=1)
+    if not jax.config.jax_compilation_cache_dir and (folder := cache.folder_for("programs")):
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        atexit.register(cache.trim)
 
 
 def model_digests(flags: dict[str, Any]) -> dict[str, str]:

@@ -2,10 +2,12 @@
 
 import operator
 from collections.abc import Hashable
+from typing import Any
 
 import jax
 import numpy as np
 
+from jaxbart.decoding.loop import State
 from jaxbart.engine import programs
 from jaxbart.engine.admission import admit, group_size, plan_arrays
 from jaxbart.engine.requests import Request, Ticket
@@ -26,17 +28,14 @@ class SlotBatch:
         self._slots: list[Ticket | None] = [None] * shape.slots
         self._newcomers: list[int] = []
         self._round: programs.Progress | None = None
-        with jax.default_device(replica.device):
-            state = programs.empty_state(
-                replica.flat,
-                plan_arrays(replica, shape, first),
-                slots=shape.slots,
-                max_source_length=shape.max_source_length,
-            )
-        self._state = replica.commit(state)
-        if replica.profile.branches_are_cheap:
-            # Compiling the largest program takes the least memory before any encoder has run.
-            self._advance(steps=0)
+        inputs = (replica.flat, plan_arrays(replica, shape, first))
+        sizes = {"slots": shape.slots, "max_source_length": shape.max_source_length}
+        # The largest program is made ready while the others are, from the first moment that it can.
+        empty = programs.empty_state.prepare(*inputs, **sizes)
+        if empty and empty.result_types and not empty.program.done() and replica.shards == 1:
+            self._prepare_rounds(replica.placed(empty.result_types))
+        self._state = programs.empty_state(*inputs, **sizes)
+        self._prepare_rounds(self._state)
 
     @property
     def tickets(self) -> list[Ticket]:
@@ -70,7 +69,10 @@ class SlotBatch:
         steps = profile.rows_per_round * self._results_per_round // self._rows
         is_streamed = any(ticket.request.stream for ticket in tickets)
         steps = 1 if is_streamed else min(max(steps, 1), profile.most_steps)
-        self._round = self._advance(steps, enough)
+        self._state, self._round = programs.advance(
+            *self._round_arguments(self._state, steps, enough),
+            fixed_steps=None if profile.branches_are_cheap else steps,
+        )
 
     def collect(self) -> None:
         """Wait for the round, and settle the tickets that it finished."""
@@ -85,14 +87,10 @@ class SlotBatch:
                 ticket.log_probs = running.log_probs[slot, 0, :length].tolist()
                 ticket.tokens = running.tokens[slot, 0, :length].tolist()
 
-    def _advance(self, steps: int, enough: int = 1) -> programs.Progress:
-        replica = self.replica
-        self._state, progress = programs.advance(
-            replica.flat,
-            self._state,
-            np.array([ticket is not None for ticket in self._slots]),
-            np.int32(steps),
-            np.int32(enough),
-            fixed_steps=None if replica.profile.branches_are_cheap else steps,
-        )
-        return progress
+    def _prepare_rounds(self, state: State) -> None:
+        if self.replica.profile.branches_are_cheap:  # Or else the program depends on the steps.
+            programs.advance.prepare(*self._round_arguments(state, 0, 1), fixed_steps=None)
+
+    def _round_arguments(self, state: State, steps: int, enough: int) -> tuple[Any, ...]:
+        occupied = np.array([ticket is not None for ticket in self._slots])
+        return self.replica.flat, state, occupied, np.int32(steps), np.int32(enough)

@@ -4,7 +4,7 @@ They act on a batch of slots, each of which decodes one request at a time. Only 
 depends on a source's length. Weights are arguments, and the state is donated.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from jaxbart.decoding import loop
 from jaxbart.decoding.plan import Plan
 from jaxbart.decoding.processors import NO_TOKEN
 from jaxbart.decoding.sequences import Sequences, read_sequences
+from jaxbart.engine.compiling import Program
 from jaxbart.engine.packing import LONGEST_SHARED_ROW
 from jaxbart.engine.weights import FlatModel
 from jaxbart.functional.masks import Mask
@@ -48,36 +49,19 @@ class Moves(NamedTuple):
         return jnp.asarray(self.slots) >= 0
 
 
-class _JitPerSearch:
-    """`jax.jit`, with a cache for each kind of search, since JAX can only clear a whole cache."""
+def evict(plan: Plan) -> None:
+    """Free the programs of this kind of search, in all sizes. They are loaded again when needed."""
 
-    def __init__(self, function: Callable[..., Any], **settings: Any) -> None:
-        self._function, self._settings = function, settings
-        self.by_search: dict[Hashable, Any] = {}
-
-    def __call__(self, flat: FlatModel, *arguments: Any, **static: Any) -> Any:
-        return self._jitted(arguments)(flat, *arguments, **static)
-
-    def trace(self, flat: FlatModel, *arguments: Any, **static: Any) -> Any:
-        return self._jitted(arguments).trace(flat, *arguments, **static)
-
-    def _jitted(self, arguments: Any) -> Any:
+    def has_such_plan(arguments: Any) -> bool:
         nodes = jax.tree.leaves(arguments, is_leaf=lambda node: isinstance(node, Plan))
-        search = _search_of(next(node for node in nodes if isinstance(node, Plan)))
-        # JAX keeps compiled code for as long as its function lives, so each search has its own.
-        return self.by_search.get(search) or self.by_search.setdefault(
-            search, jax.jit(partial(self._function), **self._settings)
-        )
+        return any(isinstance(x, Plan) and _search_of(x) == _search_of(plan) for x in nodes)
+
+    for program in (empty_state, start, advance):
+        program.evict(has_such_plan)
 
 
 def _search_of(plan: Plan) -> Hashable:
     return jax.tree.structure(replace(plan, capacity=0, depth=0))
-
-
-def evict(plan: Plan) -> None:
-    """Free the programs of this kind of search, in all sizes. They compile again when needed."""
-    for program in (start, advance):  # `empty_state` is small, and JAX itself holds on to it.
-        program.by_search.pop(_search_of(plan), None)
 
 
 def _unflatten(flat: FlatModel) -> tuple[Transformer, Context]:
@@ -86,7 +70,7 @@ def _unflatten(flat: FlatModel) -> tuple[Transformer, Context]:
 
 
 # It reads no weight, but where they are says where the caches go.
-@partial(jax.jit, static_argnames=("slots", "max_source_length"), keep_unused=True)
+@partial(Program, keep_unused=True)
 def empty_state(flat: FlatModel, plan: Plan, *, slots: int, max_source_length: int) -> loop.State:
     model, context = _unflatten(flat)
     has_encoder = model.config.has_encoder
@@ -108,7 +92,7 @@ def empty_state(flat: FlatModel, plan: Plan, *, slots: int, max_source_length: i
     return loop.begin(plans, cache, source, jax.random.split(jax.random.key(0), slots))
 
 
-@jax.jit
+@Program
 def encode_sources(flat: FlatModel, sources: Tokens) -> Float[Array, "row length model"]:
     model, context = _unflatten(flat)
     if sources.ids.shape[-1] <= LONGEST_SHARED_ROW:
@@ -119,7 +103,7 @@ def encode_sources(flat: FlatModel, sources: Tokens) -> Float[Array, "row length
 
 # By default XLA's CPU scheduler would project every layer's memory before it stored any.
 @partial(
-    jax.jit,
+    Program,
     donate_argnames="memories",
     compiler_options={"xla_cpu_enable_concurrency_optimized_scheduler": False},
 )
@@ -135,7 +119,7 @@ def store_memories(
     return jax.tree.map(lambda whole, rows: _put(whole, rows, moves), memories, projected)
 
 
-@partial(_JitPerSearch, donate_argnames="state")
+@partial(Program, donate_argnames="state", is_mostly_kernels=lambda *_: True)
 def start(
     flat: FlatModel,
     state: loop.State,
@@ -162,7 +146,12 @@ def start(
     return state._replace(cache=state.cache._replace(memories=memories))
 
 
-@partial(_JitPerSearch, static_argnames="fixed_steps", donate_argnames="state")
+def _has_one_sequence(state: loop.State, *_: Any) -> bool:
+    """Then the search, which is XLA's code, takes next to none of a step's time."""
+    return state.ancestry.shape[:2] == (1, 1)
+
+
+@partial(Program, donate_argnames="state", is_mostly_kernels=_has_one_sequence)
 def advance(
     flat: FlatModel,
     state: loop.State,

@@ -2,16 +2,17 @@
 
 import functools
 import threading
+from collections.abc import Hashable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 from jaxtyping import Array
 
 from jaxbart.backends.profile import Profile, profile_for
-from jaxbart.config import Config
+from jaxbart.config import Config, Sharding
 from jaxbart.engine.storage_types import compacted, is_compact, widened
 from jaxbart.errors import require_choice
 from jaxbart.host import require_unforked
@@ -21,8 +22,6 @@ from jaxbart.sharding import lay_out
 
 if TYPE_CHECKING:
     from jaxbart import nn
-
-Sharding = Literal["data", "tensor"]
 
 
 @jax.tree_util.register_dataclass
@@ -40,6 +39,21 @@ class FlatModel:
 
     def unflatten(self) -> Transformer:
         return self.rebuild(self.arrays)
+
+    @functools.cached_property
+    def signature(self) -> Hashable:
+        """Equal for models that can share their compiled programs."""
+        return self.rebuild, _token(tuple((jax.typeof(x), x.sharding) for x in self.arrays))
+
+    @property
+    def is_on_one_cpu(self) -> bool:
+        return [device.platform for device in self.arrays[0].devices()] == ["cpu"]
+
+
+@functools.cache
+def _token(description: Hashable) -> object:
+    """One object for all equal descriptions, which is quicker to compare than they are."""
+    return object()
 
 
 @functools.cache
@@ -79,9 +93,10 @@ class Replica:
     def profile(self) -> Profile:
         return profile_for(self.device.platform, self.weight_type, self.shards)
 
-    def commit[Tree](self, state: Tree) -> Tree:
-        """Tie a new state to the device, as later ones will be, so that they share programs."""
-        return state if self.shards > 1 else jax.device_put(state, self.device)
+    def placed[Tree](self, types: Tree) -> Tree:
+        """The types of arrays, as they are on this replica's one device."""
+        place = jax.sharding.SingleDeviceSharding(self.device)
+        return jax.tree.map(lambda x: x.update(sharding=place), types)
 
 
 def loading_for(sharding: Sharding) -> AbstractContextManager[Any]:

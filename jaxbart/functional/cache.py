@@ -79,9 +79,12 @@ def write_slots[Tree](cache: Tree, new: Tree, offset: Offset) -> Tree:
     """`append_to_cache` without its check, for a caller that knows the new entries fit."""
 
     def write(slots: Array, rows: Array, start: Array) -> Array:
-        return lax.dynamic_update_slice_in_dim(slots, rows.astype(slots.dtype), start, axis=-2)
+        rows = rows.astype(slots.dtype)
+        return lax.dynamic_update_slice_in_dim(slots, rows, start, -2, allow_negative_indices=False)
 
     def write_batch(slots: Array, rows: Array) -> Array:
+        if len(slots) == 1:  # With `vmap` this is a scatter, which is slow to compile.
+            return write(slots, rows, jnp.reshape(offset, ()))
         return jax.vmap(write)(slots, rows, jnp.broadcast_to(offset, slots.shape[:1]))
 
     return jax.tree.map(write_batch, cache, new)

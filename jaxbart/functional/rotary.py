@@ -96,8 +96,10 @@ def rotary_positions(
           [0.54 0.84]]]
     """
     rotary = rotary or Rotary()
-    angles = positions[..., None, :, None] * jnp.asarray(rotary.frequencies(x.shape[-1]))
+    frequencies = jnp.asarray(np.tile(rotary.frequencies(x.shape[-1]), 2))
+    angles = positions[..., None, None] * frequencies
     cos, sin = rotary.gain * jnp.cos(angles), rotary.gain * jnp.sin(angles)
-    first, second = jnp.split(x, 2, axis=-1)
-    turned = [first * cos - second * sin, first * sin + second * cos]
-    return jnp.concatenate(turned, -1).astype(x.dtype)
+    by_token = x.swapaxes(-2, -3)  # As in memory. Otherwise XLA transposes each half on its own.
+    first, second = jnp.split(by_token, 2, axis=-1)
+    turned = by_token * cos + jnp.concatenate([-second, first], -1) * sin
+    return turned.swapaxes(-2, -3).astype(x.dtype)

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
@@ -20,6 +20,7 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from jaxbart.errors import JaxbartError
 from jaxbart.hub.adapters import ADAPTER_CONFIG
+from jaxbart.hub.revisions import commit_of
 from jaxbart.hub.sentence_transformers import MODULES_FILE, SENTENCE_FILES, module_folders
 from jaxbart.hub.weight_files import ADAPTER_FILES, INDEX_SUFFIX, MODEL_FILES, shard_names
 from jaxbart.storage import VERSION_KEY, read_json_object, write_json
@@ -40,13 +41,6 @@ _PARALLEL_REQUESTS = 16
 _RECORD_VERSION = 2  # Version 1 recorded a refusal as a file that does not exist.
 
 _log = logging.getLogger("jaxbart")
-
-
-class Located(NamedTuple):
-    """A checkpoint's folder, and the files in it that the Hub could not be asked about."""
-
-    folder: Path
-    unchecked: frozenset[Path] = frozenset()
 
 
 class _LateProgress(tqdm):
@@ -152,8 +146,13 @@ class _Snapshot:
             raise
 
 
-def download(name: str, revision: str | None, inside: PurePosixPath, *, weights: bool) -> Located:
-    """The cached folder `inside` the repository `name`, once it has all that will be read."""
+def download(
+    name: str, revision: str | None, inside: PurePosixPath, *, weights: bool
+) -> tuple[Path, frozenset[Path]]:
+    """The cached folder `inside` the repository `name`, once it has all that will be read.
+
+    With it come the files that the Hub could not be asked about.
+    """
     label = repr(name) if revision is None else f"{name!r} at revision {revision!r}"
     try:
         snapshot = _open_snapshot(name, revision, inside)
@@ -183,7 +182,7 @@ def download(name: str, revision: str | None, inside: PurePosixPath, *, weights:
             stacklevel=1,
         )
     unchecked = frozenset(snapshot.folder / file for file in snapshot.unchecked)
-    return Located(snapshot.folder / inside, unchecked)
+    return snapshot.folder / inside, unchecked
 
 
 def _open_snapshot(name: str, revision: str | None, inside: PurePosixPath) -> _Snapshot:
@@ -208,9 +207,8 @@ def _open_snapshot(name: str, revision: str | None, inside: PurePosixPath) -> _S
 
 def _first_served(name: str, revision: str | None, files: list[str]) -> tuple[str, str | None]:
     """The first of `files` that the Hub has, and the commit that it comes from."""
-    url = huggingface_hub.hf_hub_url(name, files[0], revision=revision)
     try:
-        return files[0], huggingface_hub.get_hf_file_metadata(url).commit_hash
+        return files[0], commit_of(name, revision, files[0])
     except hub_errors.HfHubHTTPError as error:
         if len(files) == 1 or not _means_no_such_file(error):
             raise

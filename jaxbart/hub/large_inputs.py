@@ -49,10 +49,11 @@ def round_again(
 ) -> None:
     """Requantise the blocks that have an outlier input. `values` is the rotated, int8 `weight`."""
     size = math.gcd(len(norm_scale), ROTATION_BLOCK)
-    rotation, power = hadamard(size), np.square(norm_scale, dtype=np.float64)
+    power = np.square(norm_scale, dtype=np.float64)
     for start in range(0, len(power), size):
         block = slice(start, start + size)
         if power[block].max() > _LARGE**2 * power.mean():
+            rotation = hadamard(size)
             # No feature counts for less than the mean, since a scale is only a hint of its size.
             covariance = rotation * np.maximum(power[block] / power.mean(), 1) @ rotation
             exact = rotation @ weight[:, block].T / scale.T

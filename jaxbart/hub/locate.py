@@ -2,9 +2,17 @@
 
 import os
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from jaxbart.errors import JaxbartError, require
-from jaxbart.hub.download import Located, download
+from jaxbart.hub.revisions import may_be_on_the_hub
+
+
+class Located(NamedTuple):
+    """A checkpoint's folder, and the files in it that the Hub could not be asked about."""
+
+    folder: Path
+    unchecked: frozenset[Path] = frozenset()
 
 
 def locate(
@@ -42,6 +50,8 @@ def find_files(
         return Located(path / inside)
     if path.is_file():
         raise JaxbartError(f"{name} is a file; give the folder that holds config.json.")
-    if not isinstance(model, str) or name.startswith((".", "/", "~")):
+    if not may_be_on_the_hub(model):
         raise JaxbartError(f"There is no model folder {name}; check the path.")
-    return download(name, revision, inside, weights=weights)
+    from jaxbart.hub.download import download  # Late, since the Hub's client is slow to import.
+
+    return Located(*download(name, revision, inside, weights=weights))

@@ -1,6 +1,7 @@
 """The tensors in a folder's files of weights: safetensors, PyTorch's, or a Flax msgpack."""
 
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -29,10 +30,14 @@ _FLOAT_TYPES = ("F32", "F16", "BF16", "F64", "float32", "float16", "bfloat16", "
 
 
 class Tensor(NamedTuple):
-    """A tensor that has not been read yet. `read` gives it in float32."""
+    """A tensor that has not been read yet. `read` gives it in float32.
+
+    Tensors that have the same `origin` hold the same values.
+    """
 
     shape: tuple[int, ...]
     read: Callable[[], np.ndarray]
+    origin: Hashable | None = None
 
 
 class _Raw(NamedTuple):
@@ -58,9 +63,20 @@ def stored_tensors(
     reader = {".safetensors": _safetensors, ".bin": _pytorch, ".msgpack": _flax}[suffix]
     for path in _shards(chosen) if chosen.name.endswith(INDEX_SUFFIX) else [chosen]:
         with _blaming(path):
-            found = list(reader(path))
+            version, found = _version_of(path), list(reader(path))
         for raw in found:
-            yield raw.name, Tensor(raw.shape, partial(_read_floats, path, raw))
+            origin = version and (version, raw.name)
+            yield raw.name, Tensor(raw.shape, partial(_read_floats, path, raw), origin)
+
+
+def _version_of(path: Path) -> Hashable | None:
+    """What any change to the file changes; None while a second change could get the same time."""
+    status = path.stat()
+    tick = 0.02 if status.st_ctime_ns % 10**7 else 2  # Some file systems count whole seconds.
+    if time.time() - status.st_ctime < tick:
+        return None
+    times = (status.st_mtime_ns, status.st_ctime_ns)
+    return str(path.resolve()), status.st_ino, status.st_size, times
 
 
 def _read_floats(path: Path, raw: _Raw) -> np.ndarray:

@@ -1,19 +1,24 @@
 """Load parameters strictly, converting a few tensors at a time to the precision asked for."""
 
+import itertools
 import math
 import os
 import re
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, cast
 
 import jax
 import numpy as np
 
+from jaxbart import cache
 from jaxbart.backends.narrowing import Narrower
 from jaxbart.config import Config, Precision
+from jaxbart.engine.fingerprint import fingerprint
 from jaxbart.errors import JaxbartError
 from jaxbart.functional.int8 import RotatedMatrix
 from jaxbart.functional.params import Params
@@ -24,6 +29,7 @@ from jaxbart.hub.tensors import Tensors
 
 _ALIGNMENT = 64
 _MOST_THREADS = 4  # Each holds a tensor in float32.
+_FEWEST_WEIGHTS_KEPT = 10**7  # Fewer are quantised as quickly as they are found.
 
 
 class _NotFloat16Error(Exception):
@@ -43,47 +49,80 @@ def load_params(
     if compact and precision == "float32":
         with suppress(_NotFloat16Error):
             return build_params(layout, "float16", read)
-    norms = norms_before(layout, config) if precision == "int8" else ()
-    return build_params(layout, precision, read, {weight: next(read(x)) for weight, x in norms})
+    if precision != "int8":
+        return build_params(layout, precision, read)
+    norms = dict(norms_before(layout, config))
+    return build_params(layout, precision, read, norms, _cache_entry(tensors, layout, norms))
+
+
+def _cache_entry(tensors: Tensors, layout: Any, norms: Mapping[Stored, Stored]) -> Path | None:
+    """Where the int8 form of these tensors is kept, if it is worth keeping."""
+    leaves = jax.tree.leaves(layout)
+    origins = {name: tensor.origin for name, tensor in tensors.by_name.items()}
+    is_large = sum(math.prod(x.shape) for x in leaves) >= _FEWEST_WEIGHTS_KEPT
+    if not (is_large and all(origins.values()) and (folder := cache.folder_for("weights"))):
+        return None
+    name = fingerprint((leaves, norms, origins))
+    return folder / name if name else None
 
 
 def build_params(
     layout: Any,
     weight_type: str,
     read: Callable[[Stored], Iterable[np.ndarray]],
-    norm_scales: Mapping[Stored, np.ndarray] | None = None,
+    norms: Mapping[Stored, Stored] | None = None,
+    cache_entry: Path | None = None,
 ) -> Params:
     """Fill `layout` with the float32 parts that `read` gives for each parameter.
 
-    `read` is called from several threads. All parameters share one allocation. Being large, it gets
-    huge pages, which load and stream faster, and JAX on a CPU adopts its aligned pieces without a
-    copy. `norm_scales` guide the rounding of the int8 weights that they are given for.
+    Args:
+        layout, weight_type: the parameters, and the type of those that are weights.
+        read: is called from several threads.
+        norms: the scales that guide the rounding of int8 weights.
+        cache_entry: where the result may be found, or else is kept.
     """
     leaves, structure = jax.tree.flatten(layout)
-    dtypes = [np.dtype(weight_type if stored.is_weight else "float32") for stored in leaves]
-    sizes = [math.prod(x.shape) * dtype.itemsize for x, dtype in zip(leaves, dtypes, strict=True)]
-    require_memory(sum(sizes), None, "The model", "use a lower precision or a smaller model")
-    memory = np.empty(sum(sizes) + _ALIGNMENT * len(sizes), np.uint8)
-    arrays: list[Any] = []
-    for stored, dtype, size in zip(leaves, dtypes, sizes, strict=True):
-        piece, memory = np.split(memory[-memory.ctypes.data % _ALIGNMENT :], [size])
-        values: Any = piece.view(dtype).reshape(stored.shape)
-        if dtype == np.int8:
-            scale: Any = np.empty((len(values), 1), np.float32)
-            values = RotatedMatrix(values, scale)
-        arrays.append(values)
-
+    memory, arrays = _allocate(leaves, weight_type)
     narrower = Narrower()
 
     def fill(job: tuple[Stored, Any]) -> None:
         stored, whole = job
-        _fill(whole, read(stored), narrower, (norm_scales or {}).get(stored))
+        norm = (norms or {}).get(stored)
+        _fill(whole, read(stored), narrower, next(iter(read(norm))) if norm else None)
 
-    # The largest first, while the allocation is still untouched and so takes no memory.
-    jobs = sorted(zip(leaves, arrays, strict=True), key=lambda job: -math.prod(job[0].shape))
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
-        list(pool.map(fill, jobs))
+    if not cache_entry or cache.fetch(cache_entry, into=memory) is None:
+        # The largest first, while the allocation is still untouched and so takes no memory.
+        jobs = sorted(zip(leaves, arrays, strict=True), key=lambda job: -math.prod(job[0].shape))
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+            list(pool.map(fill, jobs))
+        if cache_entry:
+            threading.Thread(target=cache.keep, args=(cache_entry, memory)).start()
     return cast(Params, jax.device_put(jax.tree.unflatten(structure, arrays)))
+
+
+def _allocate(leaves: list[Stored], weight_type: str) -> tuple[np.ndarray, list[Any]]:
+    """One block of bytes, and within it an array for each parameter.
+
+    Being large, the block gets huge pages, which load and stream faster, and JAX on a CPU adopts
+    its aligned pieces without a copy.
+    """
+
+    def parts_of(stored: Stored) -> Any:
+        whole = jax.ShapeDtypeStruct(stored.shape, weight_type if stored.is_weight else "float32")
+        scale: Any = jax.ShapeDtypeStruct((stored.shape[0], 1), np.float32)
+        return RotatedMatrix(cast(Any, whole), scale) if whole.dtype == np.int8 else whole
+
+    parts, structure = jax.tree.flatten(list(map(parts_of, leaves)))
+    sizes = [part.size * part.dtype.itemsize for part in parts]
+    *starts, total = itertools.accumulate((x + -x % _ALIGNMENT for x in sizes), initial=0)
+    require_memory(total, None, "The model", "use a lower precision or a smaller model")
+    memory = np.empty(total + _ALIGNMENT, np.uint8)
+    memory = memory[-memory.ctypes.data % _ALIGNMENT :][:total]
+    arrays = [
+        memory[start : start + size].view(part.dtype).reshape(part.shape)
+        for part, start, size in zip(parts, starts, sizes, strict=True)
+    ]
+    return memory, jax.tree.unflatten(structure, arrays)
 
 
 def _fill(

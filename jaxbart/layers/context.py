@@ -135,10 +135,10 @@ class Context:
     cache: Cache | None = None
     dropout_key: Array | None = None
 
-    dtype: str | None = None
-    precision: Precision = "float32"
-    skips_padding: bool = False
-    remat: bool = False
+    dtype: str | None = field(default=None, metadata={"static": True})
+    precision: Precision = field(default="float32", metadata={"static": True})
+    skips_padding: bool = field(default=False, metadata={"static": True})
+    remat: bool = field(default=False, metadata={"static": True})
     observer: Observer | None = None
     descriptions: Mapping[str, tuple[Array, Any]] = field(default_factory=dict)
 

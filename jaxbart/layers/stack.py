@@ -25,6 +25,7 @@ from jaxbart.layers.basic import basic_layers
 from jaxbart.layers.block import Block
 from jaxbart.layers.calls import call, has_our_call
 from jaxbart.layers.context import Context, Keywords
+from jaxbart.layers.tracing import call_with_shared_trace, can_share_trace
 
 
 @pytree
@@ -73,9 +74,7 @@ class Stack(Layer):
             own = replace(
                 context, dropout_key=key, cache=context.cache and context.cache.for_child()
             )
-            run = _with_context(own)
-            inputs = (observed(x),) if memory is None else (observed(x), memory)
-            x = (self._remat(run) if context.remat else run)(layer, *inputs)
+            x = self._run(layer, (observed(x),) if memory is None else (observed(x), memory), own)
         return observed(x if self.final_norm is None else context.cast(self.final_norm(x)))
 
     def memory(self, index: int, source: Array, context: Context) -> Any:
@@ -87,6 +86,15 @@ class Stack(Layer):
         if has_our_call(layer) and has_our_call(layer.cross_attention):
             return as_cached(memory_of(layer.cross_attention, source, context), context)
         return source
+
+    def _run(self, layer: Child, inputs: tuple[Any, ...], context: Context) -> Array:
+        if can_share_trace(layer, context):
+            return call_with_shared_trace(layer, inputs, context)
+
+        def run(layer: Child, *inputs: Any) -> Array:
+            return call(layer, *inputs, context=context)
+
+        return (self._remat(run) if context.remat else run)(layer, *inputs)
 
     def _remat(self, function: Callable[..., Array]) -> Callable[..., Array]:
         return jax.checkpoint(function)
@@ -103,7 +111,3 @@ class Stack(Layer):
         elif kind in ("sinusoidal", "sinusoidal_halves"):
             x = x + sinusoidal_positions(positions, x.shape[-1], halves=kind == "sinusoidal_halves")
         return x if self.embedding_norm is None else self.embedding_norm(x)
-
-
-def _with_context(context: Context) -> Callable[..., Array]:
-    return lambda layer, *inputs: call(layer, *inputs, context=context)

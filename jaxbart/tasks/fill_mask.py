@@ -5,7 +5,6 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxbart.decoding.options import MOST_BEAMS
+from jaxbart.engine.compiling import Program
 from jaxbart.engine.weights import FlatModel
 from jaxbart.errors import JaxbartError, blamed_on, require_integer
 from jaxbart.tasks.base.passes import hidden_states, run_passes
@@ -161,7 +161,7 @@ def _rank_tokens(
         yield [guesses(hidden[place]) for place, id in enumerate(ids) if id == mask_id]
 
 
-@partial(jax.jit, static_argnames="count")
+@Program
 def _best_tokens(
     flat: FlatModel, hidden: Float[Array, " model"], *, count: int
 ) -> tuple[Array, Array]:

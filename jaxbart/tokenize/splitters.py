@@ -1,6 +1,7 @@
 """The libraries that split text into ids, `tokenizers` and `sentencepiece`, behind one API."""
 
 import json
+import pickle
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -109,7 +110,8 @@ class DescribedSplitter:
     """Splits as a `tokenizer.json` describes."""
 
     def __init__(self, description: Description, control_ids: Collection[int]) -> None:
-        self._stored, self._control_ids = json.dumps(description), control_ids
+        # As bytes, it takes far less memory.
+        self._stored, self._control_ids = pickle.dumps(description), control_ids
         self.plain = Compiled(_hide(description, control_ids), special_tokens=False)
         self._is_byte_level = "ByteLevel" in json.dumps(description.get("pre_tokenizer"))
         # WordPiece calls a long word unknown whatever is in it, so its middle need not be read.
@@ -121,7 +123,7 @@ class DescribedSplitter:
 
     @property
     def description(self) -> Description:
-        return json.loads(self._stored)
+        return pickle.loads(self._stored)
 
     @cached_property
     def _special(self) -> Compiled:

@@ -44,6 +44,7 @@ def clock(monkeypatch):
             elapsed.append(spent)
             return found
 
+        charged.prepare = program.prepare
         monkeypatch.setattr(module, name, charged)
 
     def decode(run, model, state, *_):

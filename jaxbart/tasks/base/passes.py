@@ -4,15 +4,14 @@ import collections
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Array
 
 from jaxbart.engine import packing
 from jaxbart.engine.buckets import power_of_two_bucket
+from jaxbart.engine.compiling import Program
 from jaxbart.engine.examples import Batch, Example
 from jaxbart.engine.weights import FlatModel, Replica
 from jaxbart.layers.context import Context
@@ -87,7 +86,7 @@ def _batches(
         )
 
 
-@partial(jax.jit, static_argnames="readout")
+@Program
 def _read(flat: FlatModel, batch: Batch, *, readout: Readout) -> Array:
     model = flat.unflatten()
     context = model.new_context(skips_padding=True)

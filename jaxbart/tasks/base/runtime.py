@@ -9,10 +9,10 @@ import jax
 
 from jaxbart.allocator import release_after_compiling, release_freed_memory
 from jaxbart.backends.cpu import has_kernels
-from jaxbart.config import Head, Precision
+from jaxbart.config import Head, Precision, Sharding
 from jaxbart.engine.scheduler import Engine
 from jaxbart.engine.storage_types import in_precision, widened
-from jaxbart.engine.weights import Replica, Sharding, WeightStore, loading_for
+from jaxbart.engine.weights import Replica, WeightStore, loading_for
 from jaxbart.errors import JaxbartError, require, require_choice
 from jaxbart.host import require_unforked
 from jaxbart.hub.checkpoint import Checkpoint, read_checkpoint, read_config, require_tokenizer

@@ -6,13 +6,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import regex
 from jaxtyping import Array, Float
 
 from jaxbart.engine.buckets import power_of_two_bucket
+from jaxbart.engine.compiling import Program
 from jaxbart.engine.examples import Batch, Example, pad_examples
 from jaxbart.engine.weights import FlatModel
 from jaxbart.errors import JaxbartError
@@ -71,7 +71,7 @@ def _overlaps(words: Sequence[Span], tokens: Any) -> Float[np.ndarray, "word tok
     return ((ours[..., 0] < theirs[..., 1]) & (theirs[..., 0] < ours[..., 1])).astype(np.float32)
 
 
-@jax.jit
+@Program
 def _token_weights(flat: FlatModel, batch: Batch) -> Float[Array, "target source"]:
     """Row `i` is for the token at position `i + 1`.
 

@@ -3,19 +3,21 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxbart.errors import JaxbartError, blamed_on, is_list_of, require
 from jaxbart.tasks.base.runtime import SUMMARIES, Runtime
 from jaxbart.tasks.base.sources import Long
 from jaxbart.tasks.base.task import Task
-from jaxbart.tasks.generating.alignment import Aligning
 from jaxbart.tasks.generating.results import Result
 from jaxbart.tasks.generating.rounds import TaskInRounds, run_rounds
 from jaxbart.tasks.generation import Generation, Streaming
 from jaxbart.tasks.summarize import Summarizer, SummaryStream
-from jaxbart.tasks.translate import TranslationStream, Translator
 from jaxbart.tasks.translating.direction import is_marian, task_pairs
+
+# Translating and aligning are imported late, since their patterns are slow to compile.
+if TYPE_CHECKING:
+    from jaxbart.tasks.translate import TranslationStream
 
 _FOR_THE_WHOLE_CALL = {"batch_size", "first_number", "per_input", "special_tokens"}
 Item = tuple[TaskInRounds[Any], Any]  # An input's own task, and what that made of the input.
@@ -33,6 +35,8 @@ def generation_task(
 def translation_task(
     runtime: Runtime, *, per_input: OwnSettings = None, **settings: Any
 ) -> Task[Any, Result]:
+    from jaxbart.tasks.translate import Translator
+
     make_task = partial(Translator, runtime, **settings)
     return make_task() if per_input is None else PerInput(make_task, per_input)
 
@@ -47,20 +51,28 @@ def _generating(
 ) -> TaskInRounds[Any]:
     require(isinstance(align, bool), "align", align, "true or false")
     if long == "chunk" and translates(runtime, {"task": task, **settings}):
+        from jaxbart.tasks.translate import Translator
+
         return Translator(runtime, task=task, align=align, **settings)
     kind = Summarizer if task == SUMMARIES else partial(Generation, task=task)
     made: TaskInRounds[Any] = kind(runtime, long=long, **settings)
-    return Aligning(runtime, made, settings.get("first_number", 0)) if align else made
+    if align:
+        from jaxbart.tasks.generating.alignment import Aligning
+
+        return Aligning(runtime, made, settings.get("first_number", 0))
+    return made
 
 
 def streaming_task(
     runtime: Runtime, *, task: str | None = None, long: Long = "error", **settings: Any
-) -> Streaming | SummaryStream | TranslationStream:
+) -> "Streaming | SummaryStream | TranslationStream":
     for name in settings.keys() & {"align", "per_input"}:
         raise JaxbartError(f"A stream gives only the text of one input; leave out {name}.")
     if task == SUMMARIES:
         return SummaryStream(runtime, long=long, **settings)
     if long == "chunk" and translates(runtime, {"task": task, **settings}):
+        from jaxbart.tasks.translate import TranslationStream
+
         return TranslationStream(runtime, task=task, **settings)
     return Streaming(runtime, task=task, long=long, **settings)
 

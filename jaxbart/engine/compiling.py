@@ -1,0 +1,141 @@
+"""`jax.jit` for a model's programs, which also keeps them for later processes."""
+
+import copyreg
+import math
+import pickle
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+from jax.experimental.layout import Layout
+from jax.experimental.serialize_executable import deserialize_and_load, serialize
+from jax.stages import Compiled, Lowered
+
+from jaxbart import cache
+from jaxbart.backends import jax_internals
+from jaxbart.backends.cpu import has_kernels
+from jaxbart.collector import collector_paused
+from jaxbart.engine.fingerprint import compiler_settings, fingerprint
+from jaxbart.engine.weights import FlatModel
+from jaxbart.layers.transformer import Transformer
+
+# These save a fifth of the time of compiling.
+_QUICKLY = {
+    "xla_cpu_opt_preset": "CPU_OPT_PRESET_FAST_COMPILE",
+    "xla_disable_hlo_passes": "reshape-mover,while-loop-constant-sinking",
+}
+# XLA's passes use one core, so the next program is traced and compiled meanwhile.
+_compilers = ThreadPoolExecutor(thread_name_prefix="jaxbart-compile")
+# JAX compares this by identity. With a copy, a loaded program's results would be of a new type.
+copyreg.pickle(type(Layout.AUTO), lambda _: (getattr, (Layout, "AUTO")))
+
+
+class Prepared(NamedTuple):
+    program: Future[Compiled]
+    result_types: Any = None  # Known from tracing, and so None for a program from the cache.
+
+
+class Program:
+    """A function of a model and arrays. Its keyword-only arguments are static.
+
+    Args:
+        function: takes a `FlatModel` first.
+        is_mostly_kernels: says of the other arguments whether our CPU kernels would do nearly all
+            the work, so that XLA need not take pains over the rest.
+        **settings: for `jax.jit`.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        is_mostly_kernels: Callable[..., bool] = lambda *_: False,
+        **settings: Any,
+    ) -> None:
+        self._function, self._settings = function, settings
+        self._is_mostly_kernels = is_mostly_kernels
+        self.prepared: dict[tuple[Any, ...], Prepared] = {}
+        jax_internals.register_cache(self, function.__name__)
+
+    def __call__(self, flat: FlatModel, *arguments: Any, **static: Any) -> Any:
+        prepared = self.prepare(flat, *arguments, **static)
+        return (prepared.program.result() if prepared else self.jitted(**static))(flat, *arguments)
+
+    def jitted(self, **static: Any) -> Any:
+        """A new `jit` each time, since JAX keeps compiled code as long as its function lives."""
+        return jax.jit(partial(self._function, **static), **self._settings)
+
+    def prepare(self, flat: FlatModel, *arguments: Any, **static: Any) -> Prepared | None:
+        """Begin to load or compile the program for such arguments, and do not wait for it."""
+        is_debugged = jax.config.jax_disable_jit or jax.config.jax_debug_nans
+        if is_debugged or isinstance(flat.arrays[0], jax.core.Tracer):  # Only `jit` can do these.
+            return None
+        leaves, structure = jax.tree.flatten(arguments)
+        types = tuple(map(jax.typeof, leaves))
+        places = tuple([getattr(leaf, "sharding", None) for leaf in leaves])
+        context = jax_internals.trace_context()  # The settings that `jit` is keyed by.
+        key = (structure, types, places, flat.signature, *static.items(), context)
+        found = self.prepared.get(key)
+        if found is None or (found.program.done() and found.program.exception()):
+            found = self.prepared[key] = self._begin(flat, arguments, static)
+        return found
+
+    def evict(self, is_unwanted: Callable[[Any], bool]) -> None:
+        """Free the programs for which this holds of the arguments, whose arrays are left out."""
+        for key in list(self.prepared):
+            structure = key[0]
+            if is_unwanted(structure.unflatten([0] * structure.num_leaves)):
+                self.prepared.pop(key, None)
+
+    def cache_clear(self) -> None:
+        """What `jax.clear_caches` calls."""
+        self.prepared.clear()
+
+    def _begin(self, flat: FlatModel, arguments: Any, static: Any) -> Prepared:
+        entry = self._cache_entry(flat, arguments, static)
+        if entry and (content := cache.fetch(entry)):
+            inputs = jax.tree.structure(((flat, *arguments), {}))
+            return Prepared(_begun(_load, content, inputs, *flat.arrays[0].devices()))
+        # Tracing stays in this thread, whose JAX settings it follows.
+        with collector_paused(objects_last=False):
+            lowered = self.jitted(**static).lower(flat, *arguments)
+        is_stock = type(flat.unflatten()) is Transformer
+        runs_kernels = is_stock and flat.is_on_one_cpu and has_kernels()
+        options = _QUICKLY if runs_kernels and self._is_mostly_kernels(*arguments) else None
+        return Prepared(_begun(_compile, lowered, options, entry), lowered.out_info)
+
+    def _cache_entry(self, flat: FlatModel, arguments: Any, static: Any) -> Path | None:
+        if not (flat.is_on_one_cpu and (folder := cache.folder_for("programs"))):
+            return None
+        leaves, structure = jax.tree.flatten((flat.unflatten(), *arguments))
+        arrays = [(str(jax.typeof(x)), str(getattr(x, "sharding", None))) for x in leaves]
+        function = (self._function.__module__, self._function.__qualname__)
+        name = fingerprint((function, static, structure, arrays, compiler_settings()))
+        return folder / name if name else None
+
+
+def _begun(make: Callable[..., Compiled], *arguments: Any) -> Future[Compiled]:
+    try:
+        return _compilers.submit(make, *arguments)
+    except RuntimeError:  # The main thread has ended, and Python gives other threads no helpers.
+        (done := Future[Compiled]()).set_result(make(*arguments))
+        return done
+
+
+def _compile(lowered: Lowered, options: Any, entry: Path | None) -> Compiled:
+    if entry is None:
+        return lowered.compile(options)
+    with jax_internals.persistent_cache_min_compile_time_secs(math.inf):  # One copy is enough.
+        compiled = lowered.compile(options)
+    with suppress(jax.errors.JaxRuntimeError):  # XLA cannot store some, nor any that has run.
+        executable, _, outputs = serialize(compiled)
+        cache.keep(entry, pickle.dumps((executable, outputs)))
+    return compiled
+
+
+def _load(content: bytes, inputs: Any, device: jax.Device) -> Compiled:
+    executable, outputs = pickle.loads(content)
+    return deserialize_and_load(executable, inputs, outputs, device.client, [device])
