@@ -12,7 +12,7 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 from tempfile import NamedTemporaryFile
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from jaxbart.errors import require
 from jaxbart.host import cpu_facts, cpu_features
@@ -77,15 +77,18 @@ def keep(entry: Path, content: Any) -> None:
 def trim() -> None:
     """Remove the entries that were used longest ago, until the rest are within the bound."""
     files = []
-    for path in cache_home().glob("jaxlib-*/*/*"):
-        with suppress(OSError):  # Another process may be trimming too.
-            status = path.stat()
-            files.append((max(status.st_atime, status.st_mtime), status.st_size, path))
+    for folder in (x for kind in get_args(Kind) for x in cache_home().glob(f"jaxlib-*/{kind}")):
+        with suppress(OSError), os.scandir(folder) as entries:
+            for entry in entries:
+                with suppress(OSError):  # Another process may be trimming too.
+                    status = entry.stat()
+                    last_use = max(status.st_atime, status.st_mtime)
+                    files.append((last_use, status.st_size, entry.path))
     room = _most_bytes()
     for _, size, path in sorted(files, reverse=True):
         if (room := room - size) < 0:
             with suppress(OSError):
-                path.unlink()
+                os.unlink(path)
 
 
 def _checksum(entry: Path, content: Any) -> bytes:

@@ -14,12 +14,13 @@ from typer.testing import CliRunner
 
 import jaxbart
 from jaxbart.backends.build import load_kernels, supported_instruction_sets
-from jaxbart.backends.cpu import NativeBackend
+from jaxbart.backends.cpu import NativeBackend, cpu_backend
 from jaxbart.backends.dispatch import use_backend
 from jaxbart.backends.kernels import Kernels
 from jaxbart.cache import compiled_code_folder
 from jaxbart.cli import startup
 from jaxbart.cli.app import app
+from jaxbart.tasks.base import runtime
 from tests.support import TINY
 
 hypothesis.settings.register_profile(
@@ -64,7 +65,10 @@ gc.set_threshold(500_000, 50, 100)  # Tracing makes many objects, and few cycles
 # Workers and commands share what they compile, and a later run finds it too.
 configure_jax("jax_compilation_cache_dir", str(compiled_code_folder() / "test-programs"))
 configure_jax("jax_persistent_cache_min_compile_time_secs", 0)
+configure_jax("jax_include_full_tracebacks_in_locations", False)  # pytest's stacks are deep.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# The next test would only have to ask for the same memory again.
+runtime.release_after_compiling = runtime.release_freed_memory = lambda: None
 # Shuffling an epoch takes Grain 30 ms at least, and the tests' epochs are a few examples long.
 index_shuffle.index_shuffle = functools.cache(index_shuffle.index_shuffle)
 
@@ -109,6 +113,16 @@ def on_each_build(request):
 def folder(tmp_path):
     """A copy of the tiny checkpoint, free to be changed."""
     return shutil.copytree(TINY, tmp_path / "model")
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    """A cache that has only the kernels."""
+    assert cpu_backend()
+    kernels = list(compiled_code_folder().glob("*.so"))
+    monkeypatch.setenv("JAXBART_CACHE", str(tmp_path / "cache"))
+    for library in kernels:
+        shutil.copy(library, compiled_code_folder())
 
 
 @pytest.fixture

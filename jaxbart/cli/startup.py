@@ -15,8 +15,10 @@ from typing import TYPE_CHECKING, Any
 
 from jaxbart import cache
 from jaxbart.cli.notices import CompileNotice
+from jaxbart.collector import collector_paused
 from jaxbart.files.model_files import digest, file_digests
 from jaxbart.hub.module_file import ModuleFunction
+from jaxbart.hub.revisions import asking_ahead
 
 if TYPE_CHECKING:
     from jaxbart.tasks.base.runtime import Runtime
@@ -62,12 +64,12 @@ def imported_code_digests(flags: dict[str, Any]) -> dict[str, str]:
 
 def load_runtime(flags: dict[str, Any]) -> "Runtime":
     module = ModuleFunction.named(flags["module"]) if "module" in flags else None
+    model, revision, subfolder = flags["model"], flags.get("revision"), flags.get("subfolder")
+    with collector_paused(objects_last=True), asking_ahead(model, revision, subfolder):
+        from jaxbart.tasks.base.runtime import Runtime
 
-    from jaxbart.tasks.base.runtime import Runtime
-
-    keep_compiled_programs()
-    revision, subfolder = flags.get("revision"), flags.get("subfolder")
-    runtime = Runtime.load(flags["model"], flags["precision"], revision, subfolder, module=module)
+        keep_compiled_programs()
+        runtime = Runtime.load(model, flags["precision"], revision, subfolder, module=module)
     return runtime.with_special_tokens() if flags.get("special_tokens") else runtime
 
 

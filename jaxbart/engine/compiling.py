@@ -28,8 +28,13 @@ _QUICKLY = {
     "xla_cpu_opt_preset": "CPU_OPT_PRESET_FAST_COMPILE",
     "xla_disable_hlo_passes": "reshape-mover,while-loop-constant-sinking",
 }
+# A program that came from JAX's own cache would be stored without its code. This option means
+# nothing on a CPU, and gives the program a name that is not in that cache.
+_AFRESH = {"xla_gpu_autotune_level": 0}
 # XLA's passes use one core, so the next program is traced and compiled meanwhile.
 _compilers = ThreadPoolExecutor(thread_name_prefix="jaxbart-compile")
+# JAX keeps what it traced of inner functions, and would not notice that one was patched meanwhile.
+_traced_code = jax.make_user_context(None)
 # JAX compares this by identity. With a copy, a loaded program's results would be of a new type.
 copyreg.pickle(type(Layout.AUTO), lambda _: (getattr, (Layout, "AUTO")))
 
@@ -100,11 +105,11 @@ class Program:
             inputs = jax.tree.structure(((flat, *arguments), {}))
             return Prepared(_begun(_load, content, inputs, *flat.arrays[0].devices()))
         # Tracing stays in this thread, whose JAX settings it follows.
-        with collector_paused(objects_last=False):
+        with collector_paused(objects_last=False), _traced_code(entry and fingerprint(None)):
             lowered = self.jitted(**static).lower(flat, *arguments)
         is_stock = type(flat.unflatten()) is Transformer
         runs_kernels = is_stock and flat.is_on_one_cpu and has_kernels()
-        options = _QUICKLY if runs_kernels and self._is_mostly_kernels(*arguments) else None
+        options = _QUICKLY if runs_kernels and self._is_mostly_kernels(*arguments) else {}
         return Prepared(_begun(_compile, lowered, options, entry), lowered.out_info)
 
     def _cache_entry(self, flat: FlatModel, arguments: Any, static: Any) -> Path | None:
@@ -127,9 +132,9 @@ def _begun(make: Callable[..., Compiled], *arguments: Any) -> Future[Compiled]:
 
 def _compile(lowered: Lowered, options: Any, entry: Path | None) -> Compiled:
     if entry is None:
-        return lowered.compile(options)
-    with jax_internals.persistent_cache_min_compile_time_secs(math.inf):  # One copy is enough.
-        compiled = lowered.compile(options)
+        return lowered.compile(options or None)
+    with jax_internals.persistent_cache_min_compile_time_secs(math.inf):  # Nor does it get there.
+        compiled = lowered.compile(options | _AFRESH)
     with suppress(jax.errors.JaxRuntimeError):  # XLA cannot store some, nor any that has run.
         executable, _, outputs = serialize(compiled)
         cache.keep(entry, pickle.dumps((executable, outputs)))

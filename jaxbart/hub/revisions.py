@@ -14,19 +14,17 @@ _asked: ContextVar[tuple[_Question, Future[str | None]] | None] = ContextVar("as
 
 def commit_of(name: str, revision: str | None, file: str) -> str | None:
     """The commit from which the Hub serves `file`. Raises the errors of the Hub's client."""
-    asked = _asked.get()
-    if asked and asked[0] == (name, revision, file):
-        return asked[1].result()
-    return _request(name, revision, file)()
+    answer = _answer_to((name, revision, file))
+    return answer.result() if answer else _request(name, revision, file)()
 
 
 @contextmanager
 def asking_ahead(model: Any, revision: Any, subfolder: Any) -> Iterator[None]:
     """If `model` is a name on the Hub, have its commit on the way while the block runs."""
-    if not may_be_on_the_hub(model):
+    question = (model, revision, f"{subfolder}/config.json" if subfolder else "config.json")
+    if not may_be_on_the_hub(model) or _answer_to(question):
         yield
         return
-    question = (model, revision, f"{subfolder}/config.json" if subfolder else "config.json")
     request, answer = _request(*question), Future[str | None]()
 
     def ask() -> None:
@@ -46,6 +44,11 @@ def asking_ahead(model: Any, revision: Any, subfolder: Any) -> Iterator[None]:
 def may_be_on_the_hub(model: Any) -> bool:
     is_name = isinstance(model, str) and not model.startswith((".", "/", "~"))
     return is_name and not os.path.exists(model)
+
+
+def _answer_to(question: _Question) -> Future[str | None] | None:
+    asked = _asked.get()
+    return asked[1] if asked and asked[0] == question else None
 
 
 def _request(name: str, revision: str | None, file: str) -> Callable[[], str | None]:

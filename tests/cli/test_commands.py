@@ -134,11 +134,11 @@ def test_truncation_warns_and_a_second_run_compiles_nothing(tmp_path):
     env = {"JAXBART_CACHE": str(tmp_path), "JAXBART_KERNELS": "0", "JAX_COMPILATION_CACHE_DIR": ""}
     first = python(*COMMAND, "-", "--long=truncate", input="x" * 200, env=env)
     assert "warning: standard input: cut the last 42 of 202 tokens." in first.stderr.splitlines()
-    stored = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*-cache")}
+    stored = {path: path.stat().st_ino for path in tmp_path.glob("*/programs/*")}
     second = python(*COMMAND, "-", "--long=truncate", input="x" * 200, env=env)
     assert second.stdout == first.stdout
-    assert any("advance" in path.name for path in stored)
-    assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*-cache")} == stored
+    assert len(stored) >= 5
+    assert {path: path.stat().st_ino for path in tmp_path.glob("*/programs/*")} == stored
 
 
 def test_a_terminal_gets_a_progress_bar_and_the_results_stay_on_standard_output(rows):
