@@ -43,7 +43,9 @@ def packed_sources(
     examples: list[Example] = [{"source": ids} for ids in sources]
     rows = packing.assign_rows(replica, examples, _MOST_SOURCES_PER_ROW)
     sizes = replica.profile.group_sizes or [max(group_size(replica, shape) // 2, 1)]
-    for group, size in _groups(rows, sizes):
+    # Padded to a long row's length, a shared row would be read as a single source.
+    long = sum(len(sources[row[0]]) > packing.LONGEST_SHARED_ROW for row in rows)
+    for group, size in (*_groups(rows[:long], sizes), *_groups(rows[long:], sizes)):
         lengths = packing.padded_lengths(replica, examples, group, shape.max_source_length)
         batch, places = packing.pack(examples, group, size, lengths)
         yield batch.last, places

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 import jaxbart
 from jaxbart import nn
 from jaxbart.engine import packing
+from jaxbart.engine.admission import packed_sources
 from jaxbart.engine.requests import Request
-from jaxbart.engine.shapes import shape_for
+from jaxbart.engine.shapes import Shape, shape_for
 from tests.support import TINY, family
 
 
@@ -52,6 +53,23 @@ def test_inputs_that_are_admitted_together_decode_as_they_do_alone(name):
     alone = model.generate(sources, batch_size=1, **settings)
     assert [x.tokens for x in together] == [x.tokens for x in alone]
     np.testing.assert_allclose([x.score for x in together], [x.score for x in alone], atol=1e-5)
+
+
+@given(st.lists(st.integers(1, 128), min_size=1, max_size=64))
+def test_sources_share_no_row_that_is_longer_than_a_shared_one(tiny, lengths):
+    [replica], sources = tiny._runtime.replicas(), [[5] * length for length in lengths]
+    batches = list(packed_sources(replica, sources, Shape(64, 0, 128, 1, 8)))
+    assert sum(len(places) for _, places in batches) == len(sources)
+    for tokens, places in batches:
+        assert tokens.ids.shape[1] <= 64 or len({x.row for x in places}) == len(places)
+
+
+def test_short_sources_beside_long_ones_decode_as_they_do_alone(tiny):
+    sources = [list(range(4, 80))] * 37 + random_ids(2, 20)
+    together, alone = (tiny.generate(x, max_length=8) for x in (sources, sources[-2:]))
+    assert [x.log_probs for x in together[-2:]] == [
+        pytest.approx(x.log_probs, abs=1e-5) for x in alone
+    ]
 
 
 def test_a_replaced_layer_never_sees_two_examples_in_a_row():
