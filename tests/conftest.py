@@ -138,8 +138,10 @@ def invoke(monkeypatch):
 
 
 @pytest.fixture
-def compilations():
-    """The names of the programs compiled during the test."""
+def compilations(request, monkeypatch):
+    """The names of the programs compiled during the test, whatever earlier runs have kept."""
+    if "own_cache" not in request.fixturenames:
+        monkeypatch.setenv("JAXBART_CACHE_MB", "0")
     names = []
 
     def note(event, seconds, **facts):
