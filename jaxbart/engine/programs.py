@@ -89,7 +89,7 @@ def empty_state(flat: FlatModel, plan: Plan, *, slots: int, max_source_length: i
     source = jnp.full(
         (slots, max_source_length if has_encoder else plan.max_prompt_length), NO_TOKEN, jnp.int32
     )
-    return loop.begin(plans, cache, source, jax.random.split(jax.random.key(0), slots))
+    return loop.begin(plans, cache, source, jnp.broadcast_to(jax.random.key(0), slots))
 
 
 @Program
@@ -140,7 +140,9 @@ def start(
     with jax.named_scope("prefill"):
         prompts = jnp.where(moves.is_real[:, None], jnp.asarray(plans.prompt), NO_TOKEN)
         cache = loop.prefill(partial(decode, *_unflatten(flat)), cache, prompts, prompt_slots)
-    keys = jax.vmap(jax.random.fold_in)(jax.vmap(jax.random.key)(seeds), numbers)
+    keys = jax.vmap(jax.random.key)(seeds)
+    if plans.do_sample:  # Hashing is slow to compile.
+        keys = jax.vmap(jax.random.fold_in)(keys, numbers)
     fresh = loop.begin(plans, cache._replace(memories=None), sources, keys, numbers)
     state = _put(state._replace(cache=state.cache._replace(memories=None)), fresh, moves)
     return state._replace(cache=state.cache._replace(memories=memories))
