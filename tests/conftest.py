@@ -7,6 +7,7 @@ from pathlib import Path
 
 import hypothesis
 import jax
+import numpy as np
 import pytest
 from grain._src.python.dataset.transformations.shuffle import index_shuffle
 from jax._src import compiler
@@ -71,6 +72,22 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 runtime.release_after_compiling = runtime.release_freed_memory = lambda: None
 # Shuffling an epoch takes Grain 30 ms at least, and the tests' epochs are a few examples long.
 index_shuffle.index_shuffle = functools.cache(index_shuffle.index_shuffle)
+
+
+def pytest_sessionfinish():
+    """pytest is about to search all objects for garbage five times, and JAX holds millions."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture
+def quick_shuffle(monkeypatch):
+    """For a run of hundreds of tiny epochs, whose order is compared with no other run's."""
+
+    def shuffled(index, max_index, seed, rounds):
+        return int(np.random.default_rng(seed).permutation(max_index + 1)[index])
+
+    monkeypatch.setattr(index_shuffle, "index_shuffle", shuffled)
 
 
 @pytest.fixture(autouse=True)

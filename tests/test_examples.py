@@ -11,7 +11,7 @@ EXAMPLES = ROOT / "examples"
 
 
 @pytest.fixture
-def printed(monkeypatch, capsys):
+def printed(monkeypatch, capsys, quick_shuffle):
     def run(name, *arguments):
         monkeypatch.setattr("sys.argv", [name, *arguments])
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")

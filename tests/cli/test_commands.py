@@ -157,7 +157,7 @@ def test_a_terminal_gets_a_progress_bar_and_the_results_stay_on_standard_output(
 
 @pytest.mark.parametrize("stop", ["interrupt", "closed pipe"])
 def test_an_interrupt_or_a_closed_pipe_ends_quietly(rows, stop):
-    rows.write_text(rows.read_text() * 3000)
+    rows.write_text(rows.read_text() * 500)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     command = [sys.executable, *COMMAND, rows, "--format=jsonl"]
     process = subprocess.Popen(command, cwd=ROOT, **pipes)

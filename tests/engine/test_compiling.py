@@ -73,7 +73,7 @@ def test_a_search_is_compiled_once_and_any_of_its_programs_can_be_made_again(com
     def search():
         forget()
         compilations.clear()
-        [result] = jaxbart.load(TINY).generate([SOURCE], num_beams=2, max_length=12)
+        [result] = jaxbart.load(TINY).generate([SOURCE], max_length=12, drafts=False)
         return result.tokens, result.log_probs
 
     first = search()
@@ -145,7 +145,7 @@ def test_a_search_with_a_users_processor_is_not_kept(monkeypatch):
         forget()
         monkeypatch.setitem(globals(), "FORCED", [token])
         options = {"num_beams": 1, "max_length": 4, "min_length": 0, "no_repeat_ngram_size": 0}
-        options |= {"forced_bos_token_id": None, "forced_eos_token_id": None}
+        options |= {"forced_bos_token_id": None, "forced_eos_token_id": None, "drafts": False}
         [result] = jaxbart.load(TINY).generate([SOURCE], logits_processor=[force], **options)
         assert token in result.tokens
 

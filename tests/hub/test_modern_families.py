@@ -129,6 +129,7 @@ def test_the_loss_and_its_gradients_agree(name):
         ("modernbert", {"task": "classify"}),
     ],
 )
+@pytest.mark.usefixtures("quick_shuffle")
 def test_a_fine_tuned_model_has_learnt_and_is_still_of_its_family(tmp_path, name, settings):
     rows = [
         {"source": text, "target": "ab"[index % 2]} for index, text in enumerate(LISTED["texts"])

@@ -49,6 +49,7 @@ def test_patterns_match_paths_or_their_holders_and_the_last_wins():
         trained_paths(paths, ["*"])
 
 
+@pytest.mark.usefixtures("quick_shuffle")
 def test_a_student_with_one_layer_is_distilled_and_stops_early_by_rouge(tmp_path):
     teacher = family("bart")
     settings = {"keep_layers": {"decoder": [1]}, "freeze": ["encoder", "embedding"]}

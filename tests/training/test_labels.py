@@ -65,6 +65,7 @@ def test_lists_of_labels_are_learnt_each_on_its_own(tmp_path):
     assert metrics(tmp_path, "valid_f1") == {40: 100}
 
 
+@pytest.mark.usefixtures("quick_shuffle")
 def test_tags_from_a_table_in_another_encoding_give_entities(tmp_path):
     path = tmp_path / "a.csv"
     path.write_text(

@@ -240,6 +240,7 @@ ROWS = [
         (None, {"task": "denoise"}, "fill_mask", "The <mask>."),
     ],
 )
+@pytest.mark.usefixtures("quick_shuffle")
 def test_every_task_trains_through_the_same_loop(tmp_path, name, settings, task, input):
     rows = write_rows(tmp_path / "tasks.jsonl", ROWS)
     start = {"model": FAMILIES / name, "preset": None, "architecture": {}} if name else {}
