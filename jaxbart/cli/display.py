@@ -42,6 +42,9 @@ def progress_bar() -> "Progress":
 
 def with_progress[T](items: Iterable[T], title: str, total: int, done: int = 0) -> Iterator[T]:
     """The bar shows while an item is awaited, and makes way for whatever is then printed."""
+    if total == 1:  # A bar would tell nothing, and Rich is slow to import.
+        yield from items
+        return
     with progress_bar() as progress:
         bar = progress.add_task(title, total=total, completed=done)
         for item in items:

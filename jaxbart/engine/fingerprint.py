@@ -23,7 +23,8 @@ _SOURCE = Path(jaxbart.__file__).parent
 # The packages whose code is fixed by our source and by the versions in a fingerprint.
 _KNOWN = {"jaxbart", "jax", "jaxlib", "jaxtyping", "numpy", "ml_dtypes", *sys.stdlib_module_names}
 _KNOWN -= {"unittest"}  # A mock may do anything.
-_TRACED = ("backends", "config", "decoding", "engine", "functional", "layers", "sharding")
+_PARTS = ("backends", "config", "decoding", "engine", "functional", "layers", "sharding")
+_TRACED = tuple(f"jaxbart.{part}" for part in _PARTS)
 
 
 class _UnknownCodeError(Exception):
@@ -89,9 +90,8 @@ def _source_digest(files: tuple[tuple[str, int], ...]) -> list[bytes]:
 
 def _loaded_code() -> Iterator[tuple[str, str]]:
     """What each name in the traced modules stands for now, since a user may have patched it."""
-    for module in sorted(sys.modules):
-        if module.startswith("jaxbart.") and module.split(".")[1] in _TRACED:
-            yield from _contents(vars(sys.modules[module]), module)
+    for module in sorted(name for name in list(sys.modules) if name.startswith(_TRACED)):
+        yield from _contents(vars(sys.modules[module]), module)
 
 
 def _contents(names: Mapping[Any, Any], module: str) -> Iterator[tuple[str, str]]:
