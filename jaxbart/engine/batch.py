@@ -28,13 +28,13 @@ class SlotBatch:
         self._slots: list[Ticket | None] = [None] * shape.slots
         self._newcomers: list[int] = []
         self._round: programs.Progress | None = None
-        inputs = (replica.flat, plan_arrays(replica, shape, first))
+        flat, plan = replica.flat, plan_arrays(replica, shape, first)
         sizes = {"slots": shape.slots, "max_source_length": shape.max_source_length}
         # The largest program is made ready while the others are, from the first moment that it can.
-        empty = programs.empty_state.prepare(*inputs, **sizes)
+        empty = programs.empty_state.prepare(flat, plan, **sizes)
         if empty and empty.result_types and not empty.program.done() and replica.shards == 1:
             self._prepare_rounds(replica.placed(empty.result_types))
-        self._state = programs.empty_state(*inputs, **sizes)
+        self._state = programs.empty_state(flat, plan, **sizes)
         self._prepare_rounds(self._state)
 
     @property
