@@ -4,6 +4,7 @@ Whatever goes wrong with an entry, it counts as missing, and so is just made aga
 """
 
 import functools
+import glob
 import hashlib
 import logging
 import os
@@ -76,14 +77,11 @@ def keep(entry: Path, content: Any) -> None:
 
 def trim() -> None:
     """Remove the entries that were used longest ago, until the rest are within the bound."""
-    files = []
-    for folder in (x for kind in get_args(Kind) for x in cache_home().glob(f"jaxlib-*/{kind}")):
-        with suppress(OSError), os.scandir(folder) as entries:
-            for entry in entries:
-                with suppress(OSError):  # Another process may be trimming too.
-                    status = entry.stat()
-                    last_use = max(status.st_atime, status.st_mtime)
-                    files.append((last_use, status.st_size, entry.path))
+    home, files = glob.escape(str(cache_home())), []
+    for path in (x for kind in get_args(Kind) for x in glob.iglob(f"{home}/jaxlib-*/{kind}/*")):
+        with suppress(OSError):  # Another process may be trimming too.
+            status = os.stat(path)
+            files.append((max(status.st_atime, status.st_mtime), status.st_size, path))
     room = _most_bytes()
     for _, size, path in sorted(files, reverse=True):
         if (room := room - size) < 0:

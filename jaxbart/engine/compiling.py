@@ -132,7 +132,7 @@ def _begun(make: Callable[..., Compiled], *arguments: Any) -> Future[Compiled]:
 
 def _compile(lowered: Lowered, options: Any, entry: Path | None) -> Compiled:
     if entry is None:
-        return lowered.compile(options or None)
+        return lowered.compile(options)
     with jax_internals.persistent_cache_min_compile_time_secs(math.inf):  # Nor does it get there.
         compiled = lowered.compile(options | _AFRESH)
     with suppress(jax.errors.JaxRuntimeError):  # XLA cannot store some, nor any that has run.
