@@ -5,7 +5,7 @@ import pickle
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import tokenizers
 
@@ -41,19 +41,28 @@ class Splitter(Protocol):
 
 
 class Compiled:
-    """A `tokenizer.json`, ready to run. All that differs between 0.23 and 1.x is here."""
+    """A `tokenizer.json`, ready to run. All that differs between 0.23 and 1.x is here.
 
-    def __init__(self, description: Description, *, special_tokens: bool) -> None:
+    Building the model takes most of the time, so 0.23 takes it from `same_model`, if that is given.
+    """
+
+    def __init__(
+        self, description: Description, *, special_tokens: bool, same_model: Self | None = None
+    ) -> None:
         self._is_version_1 = hasattr(tokenizers.Tokenizer, "compile")
         self._gaps = ByteGaps(description, fills=self._is_version_1)
-        text = json.dumps(
-            description | {"model": self._gaps.model, "padding": None, "truncation": None}
-        )
+        model, lender = self._gaps.model, None if self._is_version_1 else same_model
+        if lender:  # Until it is replaced, the model only has to number the added tokens.
+            ids = {token["content"]: token["id"] for token in description["added_tokens"]}
+            model = {"type": "WordLevel", "vocab": ids, "unk_token": ""}
+        text = json.dumps(description | {"model": model, "padding": None, "truncation": None})
         try:
             library: Any = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # 0.23 raises a bare Exception.
             raise ValueError(str(error)) from None
         self._special_tokens = special_tokens
+        if lender:
+            library.model = lender.library.model
         if self._is_version_1:
             try:
                 library = library.compile()
@@ -177,7 +186,7 @@ class DescribedSplitter:
             token | {"content": aliases[token["content"]], "id": id, "special": False}
             for id, token in enumerate(tokens, self.size)
         ]
-        compiled = Compiled(description, special_tokens=False)
+        compiled = Compiled(description, special_tokens=False, same_model=self.plain)
         ids = {compiled.token_id(aliases[x["content"]]): x["id"] for x in tokens}
         return lambda text: [ids.get(id, id) for id in compiled.ids(text)]
 
