@@ -42,7 +42,7 @@ def _continuations(
 
     if plan.do_sample:
         # The top-k after Gumbel noise are a sample without replacement (Kool et al. 2019).
-        noise = jax.random.gumbel(jax.random.fold_in(search.key, search.length), scores.shape)
+        noise = jax.random.gumbel(search.next_key, scores.shape)
         noisy, tokens = operations.top_k(scores + noise, per_beam)
         totals = so_far + jnp.take_along_axis(scores, tokens, -1)
         drawn = lax.top_k((so_far + noisy).ravel(), count)[1]

@@ -6,6 +6,7 @@ reordered. Beams inherit a mask instead, and the next step overwrites rejected d
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -105,12 +106,36 @@ def decoding_step(step: Step, state: State, *, in_turn: bool = False) -> State:
         rows = jax.vmap(_lay_out_rows)(state.plan, state.search, state.ancestry)
     logits, cache = step(state.cache, rows)
     with jax.named_scope("search"):
-        inputs = (state.plan, state.search, state.ancestry, rows, logits.astype(jnp.float32))
-        if in_turn:
-            search, ancestry = lax.map(lambda one: _extend_search(*one), inputs)
-        else:
-            search, ancestry = jax.vmap(_extend_search)(*inputs)
+        extend = _extend_in_turn if in_turn else _extend_together
+        search, ancestry = extend(state, rows, logits.astype(jnp.float32))
     return State(cache, state.plan, search, ancestry)
+
+
+def _extend_together(state: State, rows: Rows, logits: Array) -> tuple[Search, Array]:
+    def unless_done(plan: Plan, search: Search, ancestry: Array, *results: Any) -> Any:
+        extend = partial(_extend_search, plan, search, ancestry, *results)
+        return lax.cond(search.done, lambda: (search, ancestry), extend)
+
+    return jax.vmap(unless_done)(state.plan, state.search, state.ancestry, rows, logits)
+
+
+def _extend_in_turn(state: State, rows: Rows, logits: Array) -> tuple[Search, Array]:
+    batch = len(logits)
+
+    def first_unfinished(start: Array | int) -> Array:
+        indices = jnp.arange(batch)
+        return jnp.where(state.search.done | (indices < start), batch, indices).min()
+
+    def extend_one(carry: tuple[Array, Any]) -> tuple[Array, Any]:
+        index, searches = carry
+        at_index = {"index": index, "axis": 0, "allow_negative_indices": False}
+        take = partial(lax.dynamic_index_in_dim, keepdims=False, **at_index)
+        extended = _extend_search(*jax.tree.map(take, (state.plan, *searches, rows, logits)))
+        put = partial(lax.dynamic_update_index_in_dim, **at_index)
+        return first_unfinished(index + 1), jax.tree.map(put, searches, extended)
+
+    start = first_unfinished(0), (state.search, state.ancestry)
+    return lax.while_loop(lambda carry: carry[0] < batch, extend_one, start)[1]
 
 
 def _lay_out_rows(plan: Plan, search: Search, ancestry: Bool[Array, "beams slots"]) -> Rows:
@@ -169,5 +194,5 @@ def _extend_search(
     if plan.depth > 1:
         end = lax.while_loop(lambda progress: progress.known, add_token, start)
     else:
-        end = lax.cond(start.known, add_token, lambda progress: progress, start)
+        end = add_token(start)
     return end.search, end.ancestry

@@ -58,7 +58,7 @@ Processor = Callable[[Scores, History], Scores]
 
 @dataclass_transform(frozen_default=True)
 def pytree[T](cls: type[T]) -> type[T]:
-    return jax.tree_util.register_dataclass(dataclass(frozen=True)(cls))
+    return jax.tree_util.register_dataclass(dataclass(frozen=True, eq=False)(cls))
 
 
 def static() -> Any:

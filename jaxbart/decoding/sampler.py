@@ -15,8 +15,7 @@ def extend_samples(
     """Add a token to each live beam. Returns the search and each beam's parent: itself."""
     scores = process(plan, search, logits)
     if plan.do_sample:
-        # Keyed by position, so that drafts and neighbours in a batch cannot shift the draws.
-        tokens = jax.random.categorical(jax.random.fold_in(search.key, search.length), scores)
+        tokens = jax.random.categorical(search.next_key, scores)
     else:
         tokens = operations.top_k(scores, 1)[1][:, 0]
     tokens = tokens.astype(jnp.int32)

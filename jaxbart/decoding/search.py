@@ -42,6 +42,11 @@ class Search(NamedTuple):
     def live(self) -> Bool[Array, " beams"]:
         return (self.running.scores > -jnp.inf) & ~self.done
 
+    @property
+    def next_key(self) -> Array:
+        """By input and position, so that drafts and neighbours in a batch cannot shift a draw."""
+        return jax.random.fold_in(jax.random.fold_in(self.key, self.input_index), self.length)
+
 
 def begin_search(plan: Plan, source: Int[Array, " source"], key: Array, index: Array) -> Search:
     shape, prompt = (plan.beams, plan.capacity), jnp.asarray(plan.prompt)

@@ -158,7 +158,7 @@ def generate(
         plan = replace(plan, phrases=_given_phrases(required_phrases, each, len(source)))
 
     key = jax.random.key(0) if key is None else key
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(len(source)))
+    keys = jax.vmap(lambda: key, axis_size=len(source))()
     cache = prefill(step, make_cache(plan.slots), jnp.asarray(plan.prompt), plan.slots)
     if jax.default_backend() == "cpu":
         advance = partial(decoding_step, step, in_turn=True)

@@ -76,16 +76,16 @@ class SlotBatch:
 
     def collect(self) -> None:
         """Wait for the round, and settle the tickets that it finished."""
-        (done, finished, running), self._round = jax.device_get(self._round), None
+        (done, sequences), self._round = jax.device_get(self._round), None
         for slot, ticket in enumerate(self._slots):
             if ticket is None:
                 continue
             if done[slot]:
                 self._slots[slot] = None
-                ticket.settle(jax.tree.map(operator.itemgetter(slot), finished))
-            elif ticket.request.stream and (length := running.lengths[slot, 0]):
-                ticket.log_probs = running.log_probs[slot, 0, :length].tolist()
-                ticket.tokens = running.tokens[slot, 0, :length].tolist()
+                ticket.settle(jax.tree.map(operator.itemgetter(slot), sequences))
+            elif ticket.request.stream and (length := sequences.lengths[slot, 0]):
+                ticket.log_probs = sequences.log_probs[slot, 0, :length].tolist()
+                ticket.tokens = sequences.tokens[slot, 0, :length].tolist()
 
     def _prepare_rounds(self, state: State) -> None:
         if self.replica.profile.branches_are_cheap:  # Or else the program depends on the steps.

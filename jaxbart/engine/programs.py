@@ -33,8 +33,7 @@ class Progress(NamedTuple):
     """What the host reads after a round."""
 
     done: Bool[Array, " slot"]
-    finished: Sequences
-    running: Sequences  # Each slot's first beam, as far as it has got.
+    sequences: Sequences  # A slot's results if it is done, or else its beams so far.
 
 
 class Moves(NamedTuple):
@@ -141,8 +140,6 @@ def start(
         prompts = jnp.where(moves.is_real[:, None], jnp.asarray(plans.prompt), NO_TOKEN)
         cache = loop.prefill(partial(decode, *_unflatten(flat)), cache, prompts, prompt_slots)
     keys = jax.vmap(jax.random.key)(seeds)
-    if plans.do_sample:  # Hashing is slow to compile.
-        keys = jax.vmap(jax.random.fold_in)(keys, numbers)
     fresh = loop.begin(plans, cache._replace(memories=None), sources, keys, numbers)
     state = _put(state._replace(cache=state.cache._replace(memories=None)), fresh, moves)
     return state._replace(cache=state.cache._replace(memories=memories))
@@ -179,8 +176,10 @@ def advance(
         state, _ = lax.while_loop(goes_on, next_step, (state, jnp.int32(0)))
     else:
         state = loop.scan_steps(run, state, fixed_steps)
-    so_far = state._replace(search=state.search._replace(finished=state.search.running))
-    return state, Progress(state.search.done, read_sequences(state), read_sequences(so_far))
+    search = state.search
+    shown = jax.tree.map(partial(jax.vmap(jnp.where), search.done), search.finished, search.running)
+    so_far = state._replace(search=search._replace(finished=shown))
+    return state, Progress(search.done, read_sequences(so_far))
 
 
 def _put[Tree](batch: Tree, group: Tree, moves: Moves) -> Tree:

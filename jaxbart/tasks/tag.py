@@ -28,9 +28,7 @@ _UP_TO_A_CUT = [re.compile(x, re.DOTALL) for x in (r".*\S(?= \S)", r".+(?=\W)", 
 # Begin, inside, end or last, and single or unit.
 _PLACE_IN_ENTITY = re.compile(r"(?:([BIELSU])-)?(.*)", re.DOTALL)
 # Thai, Lao, Myanmar, Khmer, kana and ideographs, in which letters that touch need not be one word.
-_UNSPACED = re.compile(
-    "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff\U00020000-\U0003ffff]"
-)
+_UNSPACED = "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff\U00020000-\U0003ffff]"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -205,7 +203,7 @@ def _continues(text: str, word: Labelled, token: Labelled, spelling: str) -> boo
         return False
     seam = text[token.start - 1 : token.start + 1]
     are_letters = all(unicodedata.category(character)[0] in "LMN" for character in seam)
-    return word.start == word.end or (are_letters and not _UNSPACED.search(seam))
+    return word.start == word.end or (are_letters and not re.search(_UNSPACED, seam))
 
 
 def entities_of(text: str, units: Iterable[Labelled], *, join: bool) -> list[Entity]:

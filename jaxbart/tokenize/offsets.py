@@ -11,7 +11,8 @@ from jaxbart.tokenize.tokenizer import Tokenizer
 
 Span = tuple[int, int]
 _REACH = 16  # How many characters a normaliser may drop or rewrite before the next token.
-_IDEOGRAPH = re.compile("[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f]")
+# Compiling such ranges takes milliseconds, so that waits for their first use.
+_IDEOGRAPH = "[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f]"
 
 
 def token_offsets(tokenizer: Tokenizer, text: str, ids: Sequence[int]) -> list[Span]:
@@ -115,7 +116,7 @@ def _ends_word(character: str) -> bool:
         character.isspace()
         or character in string.punctuation
         or unicodedata.category(character)[0] == "P"
-        or bool(_IDEOGRAPH.match(character))
+        or bool(re.match(_IDEOGRAPH, character))
     )
 
 
