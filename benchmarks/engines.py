@@ -4,6 +4,8 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import Any, NamedTuple, Self
 
 from benchmarks import peers
@@ -23,7 +25,10 @@ class Reply(NamedTuple):
 
 
 class Engine:
-    """A fresh process that runs `model` with the worker of that name in `workers/`."""
+    """A fresh process that runs `model` with the worker of that name in `workers/`.
+
+    It uses every core, or only the one whose number is `core`.
+    """
 
     def __init__(
         self,
@@ -33,6 +38,7 @@ class Engine:
         task: str = "generate",
         *,
         environment: dict[str, str] | None = None,
+        core: int | None = None,
         **settings: Any,
     ) -> None:
         self._name = name
@@ -41,8 +47,9 @@ class Engine:
             model = str(peers.converted(name, model, precision))
         settings |= {"model": model, "precision": precision, "threads": THREADS, "task": task}
         worker = f"benchmarks.workers.{'train' if task == 'train' else 'with'}_{name}"
+        pinned = [] if core is None else ["taskset", "--cpu-list", str(core)]
         self._process = subprocess.Popen(
-            [python, "-m", worker, json.dumps(settings)],
+            [*pinned, python, "-m", worker, json.dumps(settings)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -67,3 +74,26 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self._process.kill()
         self._process.communicate()
+
+
+class EngineOnEachCore(ExitStack):
+    """Processes that share nothing: what one process would reach if it wasted none of its cores."""
+
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        super().__init__()
+        engines = (Engine(*arguments, core=x, **settings) for x in os.sched_getaffinity(0))
+        self._engines = list(map(self.enter_context, engines))
+
+    def run(self, inputs: list[Any], batch_size: int | None = None, /, **options: Any) -> Reply:
+        """Each gets a share of the inputs. Their speeds add up, so that none counts as waiting."""
+        engines = self._engines[: len(inputs)]
+        count = len(engines)
+
+        def run_share(index: int) -> Reply:
+            return engines[index].run(inputs[index::count], batch_size, **options)
+
+        with ThreadPoolExecutor(count) as threads:
+            replies = list(threads.map(run_share, range(count)))
+        outputs = [replies[index % count].outputs[index // count] for index in range(len(inputs))]
+        seconds = sum(x.work for x in replies) / sum(x.work / x.seconds for x in replies)
+        return Reply(outputs, seconds, sum(x.peak_memory_bytes for x in replies))

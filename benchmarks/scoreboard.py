@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.articles import positive
-from benchmarks.engines import Engine, Reply
+from benchmarks.engines import Engine, EngineOnEachCore, Reply
 from benchmarks.machine import THREADS, describe_cpu, stolen_seconds
 from benchmarks.report import Table, report
 from benchmarks.workers.protocol import Output
@@ -28,14 +28,17 @@ OURS = Entrant("jaxbart", "jaxbart")
 FLOOR = Entrant("JAX alone", "jax")
 
 
-def start(entrant: Entrant, work: Workload, precision: str, **extra: Any) -> Engine:
+def start(
+    entrant: Entrant, work: Workload, precision: str, **extra: Any
+) -> Engine | EngineOnEachCore:
     settings: dict[str, Any] = {
         "precision": precision,
         "task": work.task,
         **entrant.settings,
         **extra,
     }
-    return Engine(entrant.worker, work.model, **settings)
+    kind = EngineOnEachCore if entrant.is_on_each_core else Engine
+    return kind(entrant.worker, work.model, **settings)
 
 
 def race(

@@ -26,6 +26,7 @@ class Entrant:
     worker: str
     batch_sizes: tuple[int | None, ...] = (None,)
     settings: Mapping[str, Any] = field(default_factory=dict)
+    is_on_each_core: bool = False
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,7 @@ _PYTORCH_BFLOAT16 = (
     Entrant("PyTorch, bfloat16", "transformers", settings={"precision": "bfloat16"}),
 )
 _OWN_ENGINE = (Entrant("generate, no drafts", "jaxbart", settings={"task": "generate"}),)
+_SEPARATELY = (Entrant("a process on each core", "jaxbart", is_on_each_core=True),)
 
 WORKLOADS = {
     "t5-one": Workload(_T5, "translate", _sentences(16), _ctranslate2(), _BEAM, is_single=True),
@@ -125,6 +127,16 @@ WORKLOADS = {
         )
         for name, search in (("greedy", _GREEDY), ("beam", _BEAM))
         for title, weights in (("", "inference_weights"), ("-params", "params"))
+    },
+    **{
+        f"cores-{task}": Workload(
+            model, task, _sentences(count), _SEPARATELY, options, precisions=("int8",)
+        )
+        for task, model, count, options in (
+            ("translate", _T5, 256, _BEAM),
+            ("generate", _SMOLLM2, 128, _GREEDY | _EXACTLY_64),
+            ("embed", _MINILM, 1000, {}),
+        )
     },
     "train": Workload(_BASE, "train", _training_batches, _PYTORCH, precisions=("float32",)),
 }

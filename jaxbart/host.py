@@ -1,11 +1,18 @@
 """This machine's processor and memory."""
 
 import functools
+import math
 import os
+import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from jaxbart.errors import JaxbartError
+
+_CGROUP = Path("/sys/fs/cgroup")
+# In cgroups of version 2 and 1: the processor time that may be used in each period, and the period.
+_QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
 
 
 @functools.cache
@@ -19,6 +26,17 @@ def cpu_facts() -> dict[str, str]:
 def cpu_features() -> set[str]:
     facts = cpu_facts()
     return set((facts.get("flags") or facts.get("Features", "")).split())
+
+
+@functools.cache
+def usable_cores() -> int:
+    """Those of the process's affinity mask, or fewer if its container has a smaller quota."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    for files in _QUOTA_FILES:
+        with suppress(OSError, ValueError):  # The second, for the word "max".
+            quota, period = map(int, " ".join((_CGROUP / x).read_text() for x in files).split())
+            cores = min(cores, math.ceil(quota / period)) if quota > 0 else cores
+    return cores
 
 
 def physical_memory() -> int:

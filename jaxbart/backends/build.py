@@ -19,7 +19,7 @@ from jaxbart.backends.compiler import (
     instruction_sets_of,
 )
 from jaxbart.cache import compiled_code_folder
-from jaxbart.host import cpu_features
+from jaxbart.host import cpu_features, usable_cores
 
 _INSTALLED = Path(__file__).parent / "built"  # What setup.py compiled.
 _KERNELS = ("linear", "transpose", "attention", "normalize", "quantize", "log_sum_exp", "top_k")
@@ -77,6 +77,7 @@ def load_kernels(instructions: InstructionSet) -> ctypes.CDLL | None:
             return None
         library = ctypes.CDLL(str(path))
         handlers = {kernel: getattr(library, f"jaxbart_{kernel}") for kernel in _KERNELS}
+        library.jaxbart_limit_threads(usable_cores())
         if instructions.has_tiles and not library.jaxbart_tiles_agree():
             raise OSError("its results differ from those of VNNI")
     except (OSError, AttributeError) as error:  # The second, if the library lacks a symbol.

@@ -43,6 +43,12 @@ def has_kernels() -> bool:
     return isinstance(cpu_backend(), NativeBackend)
 
 
+def limit_threads(most: int) -> None:
+    """How many threads each kernel may use from now on, even in programs that are running."""
+    if (instructions := best_instruction_set()) and (library := load_kernels(instructions)):
+        library.jaxbart_limit_threads(most)
+
+
 @dataclass(frozen=True, kw_only=True)
 class XlaCpuBackend(Backend):
     """Plain JAX, arranged for XLA's CPU back end."""

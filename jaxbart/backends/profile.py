@@ -2,8 +2,12 @@
 
 from dataclasses import dataclass, replace
 
+import jax
+
 from jaxbart.backends.cpu import has_kernels
-from jaxbart.host import cpu_features
+from jaxbart.host import cpu_features, usable_cores
+
+TOKENS_FOR_ONE_CORE = 512  # With this many, a CPU's matrix multiplications are at full speed.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +32,7 @@ class Profile:
         skips_long_padding: the same, for matrix multiplications of many rows.
         free_rows: the rows that a step can take while it is still limited by reading the weights.
             Drafts fill them.
+        cores: how many can be divided among batches that run side by side; see `engine/lanes.py`.
     """
 
     batch_size: int
@@ -43,6 +48,12 @@ class Profile:
     skips_padding: bool = False
     skips_long_padding: bool = False
     free_rows: int = 0
+    cores: int = 1
+
+    @property
+    def default_batches(self) -> int:
+        """How many batches of the default size keep the device busy. The sizes suit two cores."""
+        return max(self.cores // 2, 1)
 
 
 CPU = Profile(
@@ -79,5 +90,6 @@ def profile_for(platform: str, weight_type: str = "float32", shards: int = 1) ->
         CPU,
         skips_padding=uses_kernels,
         skips_long_padding=uses_kernels,
+        cores=usable_cores() if uses_kernels and jax.local_device_count() == 1 else 1,
         free_rows={"float32": 8, "int8": 8 if has_vnni else 4}.get(weight_type, 6),
     )

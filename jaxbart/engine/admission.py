@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import jax
 import numpy as np
 
+from jaxbart.backends.profile import TOKENS_FOR_ONE_CORE
 from jaxbart.decoding.loop import State
 from jaxbart.decoding.plan import Plan
 from jaxbart.decoding.processors import NO_TOKEN
@@ -15,7 +16,6 @@ from jaxbart.engine.shapes import Shape
 from jaxbart.engine.weights import Replica
 from jaxbart.layers.tokens import Tokens
 
-_TOKENS_PER_GROUP = 512  # With this many, a CPU's matrix multiplications are at full speed.
 _MOST_SOURCES_PER_ROW = 8
 
 
@@ -33,7 +33,7 @@ def admit(replica: Replica, shape: Shape, state: State, requests: Mapping[int, R
 def group_size(replica: Replica, shape: Shape) -> int:
     """How many requests it pays to admit at once: several if they are short."""
     tokens = shape.max_source_length // 2 if replica.config.has_encoder else shape.max_prompt_length
-    return max(min(shape.slots // 4, _TOKENS_PER_GROUP // max(tokens, 1)), 1)
+    return max(min(shape.slots // 4, TOKENS_FOR_ONE_CORE // max(tokens, 1)), 1)
 
 
 def packed_sources(

@@ -1,7 +1,8 @@
-"""A batch on one device, whose slots are refilled as their requests finish."""
+"""A batch in one lane of a device, whose slots are refilled as their requests finish."""
 
 import operator
 from collections.abc import Hashable
+from concurrent.futures import Future
 from typing import Any
 
 import jax
@@ -10,31 +11,34 @@ import numpy as np
 from jaxbart.decoding.loop import State
 from jaxbart.engine import programs
 from jaxbart.engine.admission import admit, group_size, plan_arrays
+from jaxbart.engine.lanes import Lane
 from jaxbart.engine.requests import Request, Ticket
 from jaxbart.engine.shapes import Shape
-from jaxbart.engine.weights import Replica
 
 
 class SlotBatch:
     """It works in rounds: `launch` begins one without waiting, and `collect` reads its results."""
 
-    def __init__(self, replica: Replica, kind: Hashable, shape: Shape, first: Request) -> None:
-        self.replica, self.kind, self.shape = replica, kind, shape
+    def __init__(self, lane: Lane, kind: Hashable, shape: Shape, first: Request) -> None:
+        self.lane, self.kind, self.shape = lane, kind, shape
+        self.replica = replica = lane.replica
         self.limit = min(shape.slots, first.batch_size or shape.slots)
-        self.waited = 0  # Rounds that its device has given to other batches since its last.
+        self.waited = 0  # Rounds that its lane has given to other batches since its last.
         self._rows = self.limit * first.options.beams
         # Refilling several slots at once is faster, but a server's clients should not wait for it.
         self._results_per_round = 1 if first.fixed_shape else group_size(replica, shape)
         self._slots: list[Ticket | None] = [None] * shape.slots
         self._newcomers: list[int] = []
         self._round: programs.Progress | None = None
+        self._watched: Future[None] | None = None
         flat, plan = replica.flat, plan_arrays(replica, shape, first)
         sizes = {"slots": shape.slots, "max_source_length": shape.max_source_length}
         # The largest program is made ready while the others are, from the first moment that it can.
         empty = programs.empty_state.prepare(flat, plan, **sizes)
         if empty and empty.result_types and not empty.program.done() and replica.shards == 1:
             self._prepare_rounds(replica.placed(empty.result_types))
-        self._state = programs.empty_state(flat, plan, **sizes)
+        with lane.launching():
+            self._state = programs.empty_state(flat, plan, **sizes)
         self._prepare_rounds(self._state)
 
     @property
@@ -49,9 +53,10 @@ class SlotBatch:
     def is_running(self) -> bool:
         return self._round is not None
 
-    @property
-    def is_ready(self) -> bool:
-        return all(array.is_ready() for array in jax.tree.leaves(self._round))
+    def watch(self) -> Future[None]:
+        """Done when the round is. A batch that runs alone needs no watching."""
+        self._watched = self._watched or self.lane.watch(self._round)
+        return self._watched
 
     def add(self, ticket: Ticket) -> None:
         """Reserve a slot. The request begins with the next round."""
@@ -60,6 +65,10 @@ class SlotBatch:
         self._newcomers.append(slot)
 
     def launch(self) -> None:
+        with self.lane.launching():
+            self._launch()
+
+    def _launch(self) -> None:
         self._slots = [None if x is None or x.done() else x for x in self._slots]
         newcomers = {slot: x.request for slot in self._newcomers if (x := self._slots[slot])}
         self._state, self._newcomers = admit(self.replica, self.shape, self._state, newcomers), []
@@ -76,7 +85,8 @@ class SlotBatch:
 
     def collect(self) -> None:
         """Wait for the round, and settle the tickets that it finished."""
-        (done, sequences), self._round = jax.device_get(self._round), None
+        done, sequences = jax.device_get(self._round)
+        self._round = self._watched = None
         for slot, ticket in enumerate(self._slots):
             if ticket is None:
                 continue

@@ -4,7 +4,7 @@ import copyreg
 import math
 import pickle
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -18,21 +18,21 @@ from jax.stages import Compiled, Lowered
 from jaxbart import cache
 from jaxbart.backends import jax_internals
 from jaxbart.backends.cpu import has_kernels
+from jaxbart.backends.profile import TOKENS_FOR_ONE_CORE
 from jaxbart.collector import collector_paused
+from jaxbart.engine.background import in_background
 from jaxbart.engine.fingerprint import compiler_settings, fingerprint
 from jaxbart.engine.weights import FlatModel
 from jaxbart.layers.transformer import Transformer
 
 # These save a fifth of the time of compiling.
-_QUICKLY = {
-    "xla_cpu_opt_preset": "CPU_OPT_PRESET_FAST_COMPILE",
-    "xla_disable_hlo_passes": "reshape-mover,while-loop-constant-sinking",
-}
+_QUICK_PRESET = {"xla_cpu_opt_preset": "CPU_OPT_PRESET_FAST_COMPILE"}
+_SLOW_PASSES = ("reshape-mover", "while-loop-constant-sinking")
+# It divides XLA's own loops among threads, which for short loops only disturbs the other lanes.
+_THREADING_PASS = "cpu-parallel-task-assigner"
 # A program that came from JAX's own cache would be stored without its code. This option means
 # nothing on a CPU, and gives the program a name that is not in that cache.
 _AFRESH = {"xla_gpu_autotune_level": 0}
-# XLA's passes use one core, so the next program is traced and compiled meanwhile.
-_compilers = ThreadPoolExecutor(thread_name_prefix="jaxbart-compile")
 # JAX keeps what it traced of inner functions, and would not notice that one was patched meanwhile.
 _traced_code = jax.make_user_context(None)
 # JAX compares this by identity. With a copy, a loaded program's results would be of a new type.
@@ -51,6 +51,7 @@ class Program:
         function: takes a `FlatModel` first.
         is_mostly_kernels: says of the other arguments whether our CPU kernels would do nearly all
             the work, so that XLA need not take pains over the rest.
+        tokens: says of them how many tokens go through the model at once.
         **settings: for `jax.jit`.
     """
 
@@ -58,10 +59,11 @@ class Program:
         self,
         function: Callable[..., Any],
         is_mostly_kernels: Callable[..., bool] = lambda *_: False,
+        tokens: Callable[..., float] = lambda *_: math.inf,
         **settings: Any,
     ) -> None:
         self._function, self._settings = function, settings
-        self._is_mostly_kernels = is_mostly_kernels
+        self._is_mostly_kernels, self._tokens = is_mostly_kernels, tokens
         self.prepared: dict[tuple[Any, ...], Prepared] = {}
         jax_internals.register_cache(self, function.__name__)
 
@@ -103,14 +105,23 @@ class Program:
         entry = self._cache_entry(flat, arguments, static)
         if entry and (content := cache.fetch(entry)):
             inputs = jax.tree.structure(((flat, *arguments), {}))
-            return Prepared(_begun(_load, content, inputs, *flat.arrays[0].devices()))
+            return Prepared(in_background(_load, content, inputs, *flat.arrays[0].devices()))
         # Tracing stays in this thread, whose JAX settings it follows.
         with collector_paused(objects_last=False), _traced_code(entry and fingerprint(None)):
             lowered = self.jitted(**static).lower(flat, *arguments)
         is_stock = type(flat.unflatten()) is Transformer
         runs_kernels = is_stock and flat.is_on_one_cpu and has_kernels()
-        options = _QUICKLY if runs_kernels and self._is_mostly_kernels(*arguments) else {}
-        return Prepared(_begun(_compile, lowered, options, entry), lowered.out_info)
+        options = self._options_beside_kernels(arguments) if runs_kernels else {}
+        # XLA's passes use one core, so the next program is traced and compiled meanwhile.
+        return Prepared(in_background(_compile, lowered, options, entry), lowered.out_info)
+
+    def _options_beside_kernels(self, arguments: Any) -> dict[str, str]:
+        is_quick = self._is_mostly_kernels(*arguments)
+        skipped = [*_SLOW_PASSES] if is_quick else []
+        if self._tokens(*arguments) <= TOKENS_FOR_ONE_CORE:
+            skipped.append(_THREADING_PASS)
+        options = {"xla_disable_hlo_passes": ",".join(skipped)} if skipped else {}
+        return options | _QUICK_PRESET if is_quick else options
 
     def _cache_entry(self, flat: FlatModel, arguments: Any, static: Any) -> Path | None:
         if not (flat.is_on_one_cpu and (folder := cache.folder_for("programs"))):
@@ -120,14 +131,6 @@ class Program:
         function = (self._function.__module__, self._function.__qualname__)
         name = fingerprint((function, static, structure, arrays, compiler_settings()))
         return folder / name if name else None
-
-
-def _begun(make: Callable[..., Compiled], *arguments: Any) -> Future[Compiled]:
-    try:
-        return _compilers.submit(make, *arguments)
-    except RuntimeError:  # The main thread has ended, and Python gives other threads no helpers.
-        (done := Future[Compiled]()).set_result(make(*arguments))
-        return done
 
 
 def _compile(lowered: Lowered, options: Any, entry: Path | None) -> Compiled:

@@ -4,6 +4,7 @@ They act on a batch of slots, each of which decodes one request at a time. Only 
 depends on a source's length. Weights are arguments, and the state is donated.
 """
 
+import math
 from collections.abc import Hashable
 from dataclasses import replace
 from functools import partial
@@ -91,7 +92,7 @@ def empty_state(flat: FlatModel, plan: Plan, *, slots: int, max_source_length: i
     return loop.begin(plans, cache, source, jnp.broadcast_to(jax.random.key(0), slots))
 
 
-@Program
+@partial(Program, tokens=lambda sources: sources.ids.size)
 def encode_sources(flat: FlatModel, sources: Tokens) -> Float[Array, "row length model"]:
     model, context = _unflatten(flat)
     if sources.ids.shape[-1] <= LONGEST_SHARED_ROW:
@@ -104,6 +105,7 @@ def encode_sources(flat: FlatModel, sources: Tokens) -> Float[Array, "row length
 @partial(
     Program,
     donate_argnames="memories",
+    tokens=lambda memories, encoded, present, moves: present.size,
     compiler_options={"xla_cpu_enable_concurrency_optimized_scheduler": False},
 )
 def store_memories(
@@ -118,7 +120,12 @@ def store_memories(
     return jax.tree.map(lambda whole, rows: _put(whole, rows, moves), memories, projected)
 
 
-@partial(Program, donate_argnames="state", is_mostly_kernels=lambda *_: True)
+@partial(
+    Program,
+    donate_argnames="state",
+    is_mostly_kernels=lambda *_: True,
+    tokens=lambda state, moves, plans, *_: plans.prompt.size,
+)
 def start(
     flat: FlatModel,
     state: loop.State,
@@ -150,7 +157,13 @@ def _has_one_sequence(state: loop.State, *_: Any) -> bool:
     return state.ancestry.shape[:2] == (1, 1)
 
 
-@partial(Program, donate_argnames="state", is_mostly_kernels=_has_one_sequence)
+def _rows_in_step(state: loop.State, *_: Any) -> int:
+    return math.prod(state.ancestry.shape[:2]) * state.plan.depth
+
+
+@partial(
+    Program, donate_argnames="state", is_mostly_kernels=_has_one_sequence, tokens=_rows_in_step
+)
 def advance(
     flat: FlatModel,
     state: loop.State,

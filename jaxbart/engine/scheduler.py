@@ -1,20 +1,20 @@
-"""The engine: a queue of requests in front of each device's batches."""
+"""The engine: a queue of requests in front of the batches in each device's lanes."""
 
 import collections
 import threading
-import time
 from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import FIRST_COMPLETED, wait
 from typing import Any, NamedTuple
 
 from jaxbart.decoding import Sequences
 from jaxbart.decoding.plan import make_plan
 from jaxbart.engine import programs
 from jaxbart.engine.batch import SlotBatch
+from jaxbart.engine.lanes import Lane
 from jaxbart.engine.requests import Request, Ticket
-from jaxbart.engine.shapes import Shape, kind_of, shape_for
+from jaxbart.engine.shapes import Shape, divide, kind_of
 from jaxbart.engine.weights import Replica, WeightStore
 
-_SECONDS_BETWEEN_LOOKS = 0.0002
 _PATIENCE = 8  # After waiting this many rounds, even an almost empty batch goes before a full one.
 
 
@@ -91,12 +91,8 @@ class Engine:
     def _run_round(self) -> bool:
         """It ends by launching, so that devices work while the caller reads results."""
         running = [batch for batch in self._batches if batch.is_running]
-        # A device that is ready gets its next round without waiting for the others.
-        while len(running) > 1 and not any(batch.is_ready for batch in running):
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
-        for batch in running:
-            if batch.is_ready or len(running) == 1:
-                self._guarded(batch, batch.collect)
+        for batch in _first_ready(running):
+            self._guarded(batch, batch.collect)
         with self._turn:
             for line, ticket in self._submitted:
                 self._queues[line].append(ticket)
@@ -105,61 +101,85 @@ class Engine:
             self._assign(line)
         for batch in self._next_batches():
             self._guarded(batch, batch.launch)
+        if len(now_running := [batch for batch in self._batches if batch.is_running]) > 1:
+            for batch in now_running:
+                batch.watch()
         self._close_idle_batches()
         return bool(running or self._queues) or any(batch.tickets for batch in self._batches)
 
     def _next_batches(self) -> list[SlotBatch]:
-        """For each idle device, its fullest batch: a step costs much the same when half empty.
+        """For each idle lane, its fullest batch: a step costs much the same when half empty.
 
         The others fill up meanwhile, and gain precedence as they wait.
         """
-        busy = {batch.replica.device for batch in self._batches if batch.is_running}
-        waiting = [x for x in self._batches if x.tickets and x.replica.device not in busy]
+        busy = {batch.lane.place for batch in self._batches if batch.is_running}
+        waiting = [x for x in self._batches if x.tickets and x.lane.place not in busy]
         waiting.sort(key=lambda batch: len(batch.tickets) / batch.limit + batch.waited / _PATIENCE)
-        chosen = list({batch.replica.device: batch for batch in waiting}.values())
+        chosen = list({batch.lane.place: batch for batch in waiting}.values())
         for batch in waiting:
             batch.waited = 0 if batch in chosen else batch.waited + 1
         return chosen
 
     def _assign(self, line: _Line) -> None:
-        """Give slots to the line's first requests, on the least busy devices."""
         queue = self._queues[line] = [x for x in self._queues[line] if not x.done()]
-        while queue:
-            try:
-                batch = self._batch_with_free_slot(line, queue)
-            except Exception as error:
-                for ticket in queue:
-                    ticket.settle(error)
-                break
-            if batch is None:
-                return
-            batch.add(queue.pop(0))
-        del self._queues[line]
+        try:
+            if queue:
+                self._fill_lanes(line, queue)
+        except Exception as error:
+            while queue:
+                queue.pop(0).settle(error)
+        if not queue:
+            del self._queues[line]
 
-    def _batch_with_free_slot(self, line: _Line, queue: list[Ticket]) -> SlotBatch | None:
-        """A batch for the queue's first request, opened if need be; None if it has to wait."""
-        request = queue[0].request
-        ours = [batch for batch in self._batches if batch.kind == line.kind]
-        load = {x: sum(len(b.tickets) for b in ours if b.replica is x) for x in line.replicas}
-        replica = min(load, key=load.__getitem__)
-        if request.batch_size and load[replica] >= request.batch_size:
-            return None
-        fitting = [x for x in ours if x.replica is replica and x.shape.fits(replica, request)]
-        busy = max((x for x in fitting if x.tickets), key=lambda x: x.limit, default=None)
-        if busy is not None and busy.has_free_slot:
-            return busy
-        share = -(-(len(queue) + sum(load.values())) // len(load))
-        shape = shape_for(replica, [x.request for x in queue], share, self._compiled[line.kind])
-        if not request.batch_size and load[replica] >= shape.slots:
-            return None
-        for batch in fitting:
-            if batch.shape == shape and batch.has_free_slot:
+    def _fill_lanes(self, line: _Line, queue: list[Ticket]) -> None:
+        """Move the queue's first requests to slots in the least busy lanes, until one must wait."""
+        load = collections.Counter[Lane]()
+        for batch in self._batches:
+            if batch.kind == line.kind and batch.replica in line.replicas:
+                load[batch.lane] += len(batch.tickets)
+        share = -(-(len(queue) + load.total()) // len(line.replicas))
+        requests = [ticket.request for ticket in queue]
+        count, shape = divide(line.replicas[0], requests, share, self._compiled[line.kind])
+        lanes = [Lane(x, number) for number in range(count) for x in line.replicas]
+        for request in requests:
+            lane = min(lanes, key=load.__getitem__)
+            on_device = sum(load[other] for other in load if other.replica is lane.replica)
+            if request.batch_size and on_device >= request.batch_size:
+                return
+            batch = self._busy_batch_with_room(lane, line.kind, request)
+            if batch is None and load[lane] >= shape.slots:
+                return
+            (batch or self._batch_of_shape(lane, line.kind, shape, request)).add(queue[0])
+            del queue[0]
+            load[lane] += 1
+
+    def _busy_batch_with_room(
+        self, lane: Lane, kind: Hashable, request: Request
+    ) -> SlotBatch | None:
+        """Only the largest that fits the request is refilled, so that the others come to an end."""
+        busy = [x for x in self._batches if (x.lane, x.kind) == (lane, kind) and x.tickets]
+        fitting = [x for x in busy if x.shape.fits(lane.replica, request)]
+        largest = max(fitting, key=lambda batch: batch.limit, default=None)
+        return largest if largest and largest.has_free_slot else None
+
+    def _batch_of_shape(
+        self, lane: Lane, kind: Hashable, shape: Shape, first: Request
+    ) -> SlotBatch:
+        """One with a free slot. Opening it closes the device's idle batches of other shapes."""
+
+        def is_alike(batch: SlotBatch) -> bool:
+            return (batch.replica, batch.kind, batch.shape) == (lane.replica, kind, shape)
+
+        for batch in filter(is_alike, self._batches):
+            if batch.lane == lane and batch.has_free_slot:
                 return batch
         self._batches = [
-            x for x in self._batches if x.replica.device != replica.device or x.tickets
+            batch
+            for batch in self._batches
+            if batch.tickets or is_alike(batch) or batch.replica.device != lane.replica.device
         ]
-        self._batches.append(SlotBatch(replica, line.kind, shape, request))
-        self._compiled[line.kind].add(shape)
+        self._batches.append(SlotBatch(lane, kind, shape, first))
+        self._compiled[kind].add(shape)
         return self._batches[-1]
 
     def _guarded(self, batch: SlotBatch, work: Callable[[], None]) -> None:
@@ -179,6 +199,14 @@ class Engine:
     def _close_idle_batches(self) -> None:
         """One that has just emptied may be filled from the queue next."""
         if not self._queues:
-            newest = {batch.replica.device: batch for batch in self._batches}.values()
+            newest = {batch.lane.place: batch for batch in self._batches}.values()
             kept = [batch for batch in newest if batch.replica.profile.keeps_idle_batch]
             self._batches = [x for x in self._batches if x.tickets or x in kept]
+
+
+def _first_ready(running: list[SlotBatch]) -> list[SlotBatch]:
+    """A lane that is ready gets its next round without waiting for the others."""
+    if len(running) <= 1:
+        return running
+    ready, _ = wait([batch.watch() for batch in running], return_when=FIRST_COMPLETED)
+    return [batch for batch in running if batch.watch() in ready]

@@ -9,16 +9,19 @@ import numpy as np
 
 from jaxbart.decoding.plan import Plan, make_plan
 from jaxbart.engine.buckets import power_of_two_bucket
+from jaxbart.engine.lanes import lanes_at_least, lanes_at_most
 from jaxbart.engine.packing import LONGEST_SHARED_ROW
 from jaxbart.engine.requests import Request
 from jaxbart.engine.weights import Replica
-from jaxbart.host import require_memory
+from jaxbart.host import physical_memory, require_memory
 
 _SHORTEST_PROMPT = 32
 _USUAL_SOURCE = 1024
 # Beyond these, spare slots would cost more memory than a compilation is worth.
 _MOST_ROWS_WITH_SPARE_SLOTS = 64
 _MOST_SLOTS_PER_REQUEST = 4
+_FEWEST_ROWS_PER_LANE = 32  # Each lane reads all the weights in each step, however few its rows.
+_SHARE_OF_MEMORY = 0.25  # More cores get more caches, but only up to this.
 
 
 class Shape(NamedTuple):
@@ -58,10 +61,36 @@ def prompt_of(replica: Replica, request: Request) -> Sequence[int]:
     return request.options.prompt if replica.config.has_encoder else request.ids
 
 
-def shape_for(
+class Division(NamedTuple):
+    """How one device decodes a queue: in this many lanes, each with a batch of this shape."""
+
+    lanes: int
+    shape: Shape
+
+
+def divide(
     replica: Replica, requests: Sequence[Request], wanted: int, compiled: Collection[Shape]
-) -> Shape:
-    """A shape that fits any of `requests`, `wanted` at a time; if it can, one of `compiled`."""
+) -> Division:
+    """For any of `requests`, `wanted` at a time; if it can, in a shape that is `compiled`."""
+    first, shape = requests[0], _one_slot(replica, requests)
+    most_lanes, most_slots = _limits(replica, shape, first)
+    lanes = min(lanes_at_least(-(-wanted // most_slots), replica.profile.cores), most_lanes)
+    slots = _slots(replica, first, -(-wanted // lanes), most_slots)
+    shape = shape._replace(
+        slots=slots,
+        draft_length=draft_length(replica, first.options.beams * slots, first.drafts),
+        max_output_length=shape.plan(replica, first).max_output_length,
+    )
+    if not first.fixed_shape:
+        shape = _sharing_a_program(replica, shape, compiled)
+    needed = lanes * shape.slots * _bytes_per_slot(replica, shape, first)
+    remedy = "lower batch_size, num_beams or the maximum length"
+    require_memory(needed, replica.device, "This batch", remedy)
+    return Division(lanes, shape)
+
+
+def _one_slot(replica: Replica, requests: Sequence[Request]) -> Shape:
+    """The lengths that fit all of `requests`."""
     first, window = requests[0], replica.config.max_position_embeddings
     longest_input = max(len(request.ids) for request in requests)
     if first.fixed_shape:
@@ -72,19 +101,21 @@ def shape_for(
     lengths = (0, length)
     if replica.config.has_encoder:
         lengths = (length, max(len(request.options.prompt) for request in requests))
-    shape = Shape(0, 0, *lengths, max(map(_output_length, requests)))
-    slots = _slots(replica, first, wanted, first.batch_size or _default_size(replica, shape, first))
-    shape = shape._replace(
-        slots=slots,
-        draft_length=draft_length(replica, first.options.beams * slots, first.drafts),
-        max_output_length=shape.plan(replica, first).max_output_length,
-    )
-    if not first.fixed_shape:
-        shape = _sharing_a_program(replica, shape, compiled)
-    needed = shape.slots * _bytes_per_slot(replica, shape, first)
-    remedy = "lower batch_size, num_beams or the maximum length"
-    require_memory(needed, replica.device, "This batch", remedy)
-    return shape
+    return Shape(1, 0, *lengths, max(map(_output_length, requests)))
+
+
+def _limits(replica: Replica, shape: Shape, request: Request) -> tuple[int, int]:
+    """The most lanes, and the most slots in each."""
+    profile, slots = replica.profile, request.batch_size
+    if slots is None:
+        slots = _default_size(replica, shape, request)
+        if profile.default_batches > 1:
+            memory = _SHARE_OF_MEMORY * physical_memory()
+            fitting = int(memory // (slots * _bytes_per_slot(replica, shape, request)))
+            slots *= min(profile.default_batches, max(fitting, 1))
+    fewest = max(_FEWEST_ROWS_PER_LANE // request.options.beams, profile.fewest_slots)
+    lanes = lanes_at_most(slots // fewest, profile.cores)
+    return lanes, slots // lanes
 
 
 def draft_length(replica: Replica, rows: int, drafts: bool | None) -> int:

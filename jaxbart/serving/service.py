@@ -145,7 +145,8 @@ class Service:
             for index in indexes:
                 found[index] = await run(index)
 
-        batch_size = next((x.batch_size for x in requests), None) or _USUAL_BATCH
+        usual = _USUAL_BATCH * self.runtime.replicas(1)[0].profile.default_batches
+        batch_size = next((x.batch_size for x in requests), None) or usual
         at_once = min(len(requests), _BATCHES_AHEAD * batch_size)
         runners = [asyncio.create_task(run_some()) for _ in range(at_once)]
         try:

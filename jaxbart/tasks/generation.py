@@ -134,10 +134,11 @@ class Generation:
         A CPU takes fewer long inputs at a time, so that results come soon after their inputs.
         """
         profile, devices = profile_for(jax.default_backend()), jax.local_device_count()
-        slots = (self._batch_size or profile.batch_size) * devices
+        batches = devices * profile.default_batches
+        slots = self._batch_size * devices if self._batch_size else profile.batch_size * batches
         most = fewest = _BATCHES_AHEAD * slots if slots > 1 else 0
         if self._batch_size is None and jax.default_backend() == "cpu":
-            fewest = _BATCHES_AHEAD * profile.fewest_slots * devices
+            fewest = _BATCHES_AHEAD * profile.fewest_slots * batches
         some, tokens = list[Request](), 0
         for request in requests:
             some, tokens = [*some, request], tokens + len(request.ids)

@@ -1,8 +1,12 @@
+import os
+from contextlib import nullcontext
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from scipy import stats
 
-from benchmarks import scoreboard
+from benchmarks import engines, scoreboard
 from benchmarks.divergence import divergence
 from benchmarks.engines import Engine, Reply
 from tests.support import TINY, reference
@@ -13,6 +17,22 @@ def test_the_worker_reports_what_the_model_generates():
     with Engine("jaxbart", str(TINY), "float32") as engine:
         reply = engine.run(generation["texts"])
     assert [[x["tokens"]] for x in reply.outputs] == generation["cases"][0]["tokens"]
+
+
+def test_the_speeds_of_a_process_on_each_core_add_up(monkeypatch):
+    def pinned(*_, core):
+        def run(texts, _):
+            return Reply([{"tokens": x} for x in texts], 1 + core, 10)
+
+        return nullcontext(SimpleNamespace(run=run))
+
+    monkeypatch.setattr(engines, "Engine", pinned)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 3}, raising=False)
+    texts = [[1] * 5, [2] * 4, [3]]
+    with engines.EngineOnEachCore("jaxbart") as engine:
+        reply = engine.run(texts)
+    assert [x["tokens"] for x in reply.outputs] == texts
+    assert (reply.work / reply.seconds, reply.peak_memory_bytes) == (pytest.approx(6 + 1), 20)
 
 
 def test_speed_is_tokens_in_the_median_round():

@@ -11,7 +11,7 @@ from jaxbart import nn
 from jaxbart.engine import packing
 from jaxbart.engine.admission import packed_sources
 from jaxbart.engine.requests import Request
-from jaxbart.engine.shapes import Shape, shape_for
+from jaxbart.engine.shapes import Shape, divide
 from tests.support import TINY, family
 
 
@@ -83,16 +83,6 @@ def test_a_replaced_layer_never_sees_two_examples_in_a_row():
     np.testing.assert_allclose(model.embed(texts), alone, atol=1e-5)
 
 
-def test_the_default_batch_is_larger_for_short_inputs(tiny):
-    [replica] = tiny._runtime.replicas()
-
-    def slots(**options):
-        request = Request([5], tiny.options(max_new_tokens=9, **options))
-        return shape_for(replica, [request], 1000, ()).slots
-
-    assert [slots(num_beams=beams) for beams in (1, 4, 64)] == [64, 32, 8]
-
-
 @pytest.mark.parametrize("name", ["t5", "llama"])
 @pytest.mark.parametrize(("length", "served"), [(9, {}), (300, {}), (9, {"fixed_shape": True})])
 def test_memory_follows_the_request_and_not_the_window(name, length, served):
@@ -103,6 +93,6 @@ def test_memory_follows_the_request_and_not_the_window(name, length, served):
         wide = jax.tree.map(lambda x: x, replica.model)
         wide._config = replace(model.config, max_position_embeddings=window)
         request = Request([5] * length, model.options(max_new_tokens=9), longest_input=99, **served)
-        return shape_for(replace(replica, model=wide), [request], 4, ())
+        return divide(replace(replica, model=wide), [request], 4, ())
 
     assert shape(131_072) == shape(2048)

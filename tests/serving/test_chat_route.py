@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxbart
-from jaxbart.engine.shapes import shape_for
+from jaxbart.engine.shapes import divide
 from jaxbart.serving.choices import lone_tokens, tokens_of
 from jaxbart.serving.limits import Limits
 from jaxbart.serving.openai_chat import Message
@@ -137,7 +137,7 @@ def test_a_window_of_131072_costs_the_server_what_one_of_2048_does(tmp_path, nam
         service = Service(jaxbart.load(folder)._runtime, name)
         assert service.runtime.config.max_position_embeddings == positions
         request = service.programs.shaped(Generation(service.runtime).request([5], 0))
-        shape = shape_for(service.runtime.replicas()[0], [request], 1, [])
+        shape = divide(service.runtime.replicas()[0], [request], 1, [])
         return shape, padded_lengths(service.runtime)
 
     assert reserved(131_072) == reserved(2048)

@@ -131,11 +131,15 @@ void RunTopK(const Call& call) {
   });
 }
 
+// XLA's pool knows nothing of a container's quota, nor of programs that run side by side.
+std::atomic<int64_t> most_threads{INT64_MAX};
+
 template <void (*kKernel)(const Call&)>
 ffi::Error Handle(ffi::ThreadPool pool, ffi::RemainingArgs arguments, ffi::RemainingRets results,
                   ffi::Dictionary settings) {
   auto schedule = [&pool](std::function<void()> work) { pool.Schedule(std::move(work)); };
-  kKernel({{pool.num_threads(), schedule}, arguments, results, settings});
+  const int64_t threads = std::min<int64_t>(pool.num_threads(), most_threads);
+  kKernel({{threads, schedule}, arguments, results, settings});
   return ffi::Error::Success();
 }
 
@@ -152,6 +156,8 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxbart_normalize, Handle<RunNormalize>, Binding()
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxbart_quantize, Handle<RunQuantize>, Binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxbart_log_sum_exp, Handle<RunLogSumExp>, Binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxbart_top_k, Handle<RunTopK>, Binding());
+
+extern "C" void jaxbart_limit_threads(int most) { most_threads = most; }
 
 #ifdef JAXBART_HAS_TILES
 extern "C" int jaxbart_tiles_agree() { return TilesAgreeWithVectors(); }

@@ -1,18 +1,21 @@
 """One forward pass over many examples, packed by length, for the tasks that do not decode."""
 
-import collections
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Array
 
+from jaxbart.backends.profile import TOKENS_FOR_ONE_CORE
 from jaxbart.engine import packing
 from jaxbart.engine.buckets import power_of_two_bucket
 from jaxbart.engine.compiling import Program
 from jaxbart.engine.examples import Batch, Example
+from jaxbart.engine.lanes import Lane, lanes_at_most
 from jaxbart.engine.weights import FlatModel, Replica
 from jaxbart.layers.context import Context
 from jaxbart.layers.transformer import Transformer
@@ -55,38 +58,67 @@ def run_passes[Item](
 def _run(
     replicas: Sequence[Replica], readout: Readout, examples: list[Example], batch_size: int
 ) -> Iterator[tuple[int, np.ndarray]]:
-    """Devices take batches in turn. Each gets its next batch before the host waits for results."""
-    running = collections.deque[tuple[Array, list[packing.Place]]]()
-
-    def results_until(left: int) -> Iterator[tuple[int, np.ndarray]]:
-        while len(running) > left:
-            on_device, places = running.popleft()
-            rows = np.asarray(on_device)
-            yield from ((index, rows[row, tokens]) for index, row, tokens in places)
-
+    """A lane gets its next batch before the host waits for the results of its last."""
     batches = _batches(replicas[0], examples, batch_size)
-    for (batch, places), replica in zip(batches, itertools.cycle(replicas), strict=False):
-        running.append((_read(replica.flat, batch, readout=readout), places))
-        yield from results_until(_BATCHES_IN_FLIGHT * len(replicas))
-    yield from results_until(0)
+    if len(batches) == 1:  # Watching it from another thread would only add to its latency.
+        batch, places = packing.pack(examples, *batches[0])
+        yield from _by_example(_read(replicas[0].flat, batch, readout=readout), places)
+        return
+    count = _lane_count(replicas[0], batches)
+    free = [Lane(x, number) for number in range(count) for x in replicas] * _BATCHES_IN_FLIGHT
+    running: dict[Future[None], tuple[Lane, Array, list[packing.Place]]] = {}
+
+    def next_results() -> Iterator[tuple[int, np.ndarray]]:
+        for ready in wait(running, return_when=FIRST_COMPLETED).done:
+            lane, rows, places = running.pop(ready)
+            free.append(lane)
+            yield from _by_example(rows, places)
+
+    for layout in batches:
+        batch, places = packing.pack(examples, *layout)
+        if not free:
+            yield from next_results()
+        with (lane := free.pop(0)).launching():
+            rows = _read(lane.replica.flat, batch, readout=readout)
+        running[lane.watch(rows)] = lane, rows, places
+    while running:
+        yield from next_results()
 
 
-def _batches(
-    replica: Replica, examples: list[Example], batch_size: int
-) -> Iterator[tuple[Batch, list[packing.Place]]]:
-    """A batch of long rows has fewer rows, which bounds memory."""
-    rows, done = packing.assign_rows(replica, examples), 0
+def _by_example(on_device: Array, places: list[packing.Place]) -> Iterator[tuple[int, np.ndarray]]:
+    rows = np.asarray(on_device)
+    return ((index, rows[row, tokens]) for index, row, tokens in places)
+
+
+class _Layout(NamedTuple):
+    """The arguments of `pack` for one batch."""
+
+    rows: list[packing.Row]
+    batch_rows: int
+    lengths: dict[str, int]
+
+
+def _batches(replica: Replica, examples: list[Example], batch_size: int) -> list[_Layout]:
+    """A batch of long rows has fewer rows, which bounds memory. Two lanes each take half."""
+    tokens = batch_size * replica.profile.tokens_per_row // min(replica.profile.cores, 2)
+    rows, done, batches = packing.assign_rows(replica, examples), 0, []
     while done < len(rows):
         length = packing.row_length(replica, packing.length_of(examples[rows[done][0]]))
-        most = min(batch_size, batch_size * replica.profile.tokens_per_row // length)
+        most = min(batch_size, tokens // length)
         count = power_of_two_bucket(len(rows), 1, max(most, 1))
         chosen, done = rows[done : done + count], done + count
-        yield packing.pack(
-            examples, chosen, count, packing.padded_lengths(replica, examples, chosen)
-        )
+        batches.append(_Layout(chosen, count, packing.padded_lengths(replica, examples, chosen)))
+    return batches
 
 
-@Program
+def _lane_count(replica: Replica, batches: list[_Layout]) -> int:
+    """Large batches get several cores each, so that the memory for each core stays small."""
+    cores = replica.profile.cores
+    tokens = max((x.batch_rows * max(x.lengths.values()) for x in batches), default=1)
+    return lanes_at_most(min(len(batches), cores * TOKENS_FOR_ONE_CORE // tokens), cores)
+
+
+@partial(Program, tokens=lambda batch: sum(x.ids.size for x in (batch.source, batch.target) if x))
 def _read(flat: FlatModel, batch: Batch, *, readout: Readout) -> Array:
     model = flat.unflatten()
     context = model.new_context(skips_padding=True)
