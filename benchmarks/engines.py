@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from typing import Any, NamedTuple, Self
 
 from benchmarks import peers
@@ -76,13 +75,11 @@ class Engine:
         self._process.communicate()
 
 
-class EngineOnEachCore(ExitStack):
+class EngineOnEachCore(Engine):
     """Processes that share nothing: what one process would reach if it wasted none of its cores."""
 
     def __init__(self, *arguments: Any, **settings: Any) -> None:
-        super().__init__()
-        engines = (Engine(*arguments, core=x, **settings) for x in os.sched_getaffinity(0))
-        self._engines = list(map(self.enter_context, engines))
+        self._engines = [Engine(*arguments, core=x, **settings) for x in os.sched_getaffinity(0)]
 
     def run(self, inputs: list[Any], batch_size: int | None = None, /, **options: Any) -> Reply:
         """Each gets a share of the inputs. Their speeds add up, so that none counts as waiting."""
@@ -97,3 +94,7 @@ class EngineOnEachCore(ExitStack):
         outputs = [replies[index % count].outputs[index // count] for index in range(len(inputs))]
         seconds = sum(x.work for x in replies) / sum(x.work / x.seconds for x in replies)
         return Reply(outputs, seconds, sum(x.peak_memory_bytes for x in replies))
+
+    def __exit__(self, *_: object) -> None:
+        for engine in self._engines:
+            engine.__exit__()

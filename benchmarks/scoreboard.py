@@ -28,9 +28,7 @@ OURS = Entrant("jaxbart", "jaxbart")
 FLOOR = Entrant("JAX alone", "jax")
 
 
-def start(
-    entrant: Entrant, work: Workload, precision: str, **extra: Any
-) -> Engine | EngineOnEachCore:
+def start(entrant: Entrant, work: Workload, precision: str, **extra: Any) -> Engine:
     settings: dict[str, Any] = {
         "precision": precision,
         "task": work.task,

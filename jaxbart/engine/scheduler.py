@@ -146,10 +146,10 @@ class Engine:
             on_device = sum(load[other] for other in load if other.replica is lane.replica)
             if request.batch_size and on_device >= request.batch_size:
                 return
-            batch = self._busy_batch_with_room(lane, line.kind, request)
-            if batch is None and load[lane] >= shape.slots:
+            busy = self._busy_batch_with_room(lane, line.kind, request)
+            if busy is None and load[lane] >= shape.slots:
                 return
-            (batch or self._batch_of_shape(lane, line.kind, shape, request)).add(queue[0])
+            (busy or self._batch_of_shape(lane, line.kind, shape, request)).add(queue[0])
             del queue[0]
             load[lane] += 1
 

@@ -73,7 +73,7 @@ class Compiled:
                 ) from None
         else:
             library.encode_special_tokens = not special_tokens
-        self.library = library
+        self.library: Any = library
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

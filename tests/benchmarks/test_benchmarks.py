@@ -1,5 +1,4 @@
 import os
-from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -24,13 +23,12 @@ def test_the_speeds_of_a_process_on_each_core_add_up(monkeypatch):
         def run(texts, _):
             return Reply([{"tokens": x} for x in texts], 1 + core, 10)
 
-        return nullcontext(SimpleNamespace(run=run))
+        return SimpleNamespace(run=run)
 
     monkeypatch.setattr(engines, "Engine", pinned)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 3}, raising=False)
     texts = [[1] * 5, [2] * 4, [3]]
-    with engines.EngineOnEachCore("jaxbart") as engine:
-        reply = engine.run(texts)
+    reply = engines.EngineOnEachCore("jaxbart").run(texts)
     assert [x["tokens"] for x in reply.outputs] == texts
     assert (reply.work / reply.seconds, reply.peak_memory_bytes) == (pytest.approx(6 + 1), 20)
 
