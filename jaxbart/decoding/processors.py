@@ -7,7 +7,6 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple, dataclass_transform
 
 import jax
@@ -17,6 +16,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxbart.decoding.choices import END
+from jaxbart.decoding.cutoff import keep_best
 from jaxbart.decoding.options import Bound, Options, as_ids
 
 NO_TOKEN = -1
@@ -226,35 +226,6 @@ def _only_if(applies: Any, change: Callable[[Scores], Scores], scores: Scores) -
     return lax.cond(applies, change, lambda scores: scores, scores)
 
 
-def _keep_best(scores: Scores, weights: Array, wanted: float) -> Scores:
-    """Keep the fewest best scores whose `weights` reach `wanted`, and any that tie with them.
-
-    The cut-off is found a few bits at a time, which is far cheaper than sorting a vocabulary.
-    """
-    bits = lax.bitcast_convert_type(scores, jnp.uint32)
-    sign = jnp.uint32(1 << 31)
-    ranks = jnp.where(bits >= sign, ~bits, bits | sign)  # Ordered as the scores are.
-    # A CPU pays for each comparison, and an accelerator for each pass over the scores.
-    find = partial(_find_cutoff, ranks, weights, wanted)
-    cutoff = lax.platform_dependent(cpu=partial(find, 1), default=partial(find, 4))
-    return jnp.where(ranks >= cutoff, scores, -jnp.inf)
-
-
-def _find_cutoff(ranks: Array, weights: Array, wanted: float, bits_per_pass: int) -> Array:
-    """The highest rank at and above which `weights` reach `wanted`."""
-    digits = range(1, 2**bits_per_pass)
-    zeros = [np.zeros((), weights.dtype)] * len(digits)
-
-    def next_digit(cutoff: Array, shift: Array) -> tuple[Array, None]:
-        kept = [jnp.where(ranks >= cutoff | digit << shift, weights, 0) for digit in digits]
-        add = partial(jax.tree.map, jnp.add)
-        totals = lax.reduce(kept, zeros, add, [0]) if len(kept) > 1 else [kept[0].sum()]
-        return cutoff | (jnp.stack(totals) >= wanted).sum(dtype=jnp.uint32) << shift, None
-
-    shifts = jnp.arange(0, 32, bits_per_pass, dtype=jnp.uint32)
-    return lax.scan(next_digit, jnp.uint32(0), shifts, reverse=True)[0]
-
-
 @pytree
 class Temperature:
     temperature: float
@@ -272,7 +243,7 @@ class TopK:
 
     def __call__(self, scores: Scores, history: History) -> Scores:
         ones = jnp.ones(len(scores), jnp.int32)
-        return _only_if(self.k > 0, lambda scores: _keep_best(scores, ones, self.k), scores)
+        return _only_if(self.k > 0, lambda scores: keep_best(scores, ones, self.k), scores)
 
 
 @pytree
@@ -282,7 +253,7 @@ class TopP:
     p: float
 
     def __call__(self, scores: Scores, history: History) -> Scores:
-        return _only_if(self.p < 1, lambda x: _keep_best(x, jax.nn.softmax(x), self.p), scores)
+        return _only_if(self.p < 1, lambda x: keep_best(x, jax.nn.softmax(x), self.p), scores)
 
 
 @pytree
@@ -319,7 +290,7 @@ class Typical:
         probabilities = jnp.exp(log_probs)
         entropy = -jnp.sum(probabilities * log_probs, where=probabilities > 0)
         typicality = -jnp.abs(log_probs + entropy)
-        kept = _keep_best(typicality, probabilities, self.p) > -jnp.inf
+        kept = keep_best(typicality, probabilities, self.p) > -jnp.inf
         if self.fewest > 1:
             kept |= typicality >= lax.top_k(typicality, self.fewest)[0][-1]
         return jnp.where(kept, scores, -jnp.inf)

@@ -8,6 +8,22 @@ from jaxbart.backends import operations
 from jaxbart.decoding.plan import Plan
 from jaxbart.decoding.search import Hypotheses, Search, ends_sequence, process
 
+_BLOCK = 256
+
+
+def draw_tokens(key: Array, scores: Float[Array, "beams vocab"]) -> Int[Array, " beams"]:
+    """Sample from the softmax of the scores: first a block of tokens, and then a token in it.
+
+    A draw takes a random number for each candidate, and one for every token of a vocabulary would
+    take a CPU as long as a small model's step.
+    """
+    beams, vocab = scores.shape
+    blocks = jnp.pad(scores, ((0, 0), (0, -vocab % _BLOCK)), constant_values=-jnp.inf)
+    blocks = blocks.reshape(beams, -1, _BLOCK)
+    noise = jax.random.gumbel(key, (beams, _BLOCK + blocks.shape[1]), scores.dtype)
+    block = (jax.nn.logsumexp(blocks, -1) + noise[:, _BLOCK:]).argmax(-1)
+    return block * _BLOCK + (blocks[jnp.arange(beams), block] + noise[:, :_BLOCK]).argmax(-1)
+
 
 def extend_samples(
     plan: Plan, search: Search, logits: Float[Array, "beams vocab"]
@@ -15,7 +31,7 @@ def extend_samples(
     """Add a token to each live beam. Returns the search and each beam's parent: itself."""
     scores = process(plan, search, logits)
     if plan.do_sample:
-        tokens = jax.random.categorical(search.next_key, scores)
+        tokens = draw_tokens(search.next_key, scores)
     else:
         tokens = operations.top_k(scores, 1)[1][:, 0]
     tokens = tokens.astype(jnp.int32)

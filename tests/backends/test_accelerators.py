@@ -5,7 +5,6 @@ from functools import partial
 from unittest import mock
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
@@ -22,7 +21,7 @@ from jaxbart.backends.gpu import GpuBackend
 from jaxbart.backends.plain import PLAIN, Scoring, blockwise_attention
 from jaxbart.backends.profile import ACCELERATOR
 from jaxbart.backends.tpu import TpuBackend
-from jaxbart.decoding.processors import BanWords, History, PenalizeRepeats, _find_cutoff
+from jaxbart.decoding.processors import BanWords, History, PenalizeRepeats
 from jaxbart.engine import weights
 from jaxbart.engine.examples import pad_examples
 from jaxbart.functional.masks import Mask
@@ -208,14 +207,6 @@ def test_an_accelerators_masks_change_each_listed_score_once(ids, seed):
     expected = np.where(np.isin(np.arange(96), seen), penalized, scores)
     expected[np.isin(np.arange(96), ids[12:])] = -np.inf
     assert_array_equal(penalized_and_banned_by_masks(scores, seen, few, many), expected)
-
-
-find_cutoff = jax.jit(_find_cutoff, static_argnums=3)
-
-
-@given(st.lists(st.integers(0, 2**32 - 1), min_size=9, max_size=9), st.integers(1, 9))
-def test_an_accelerators_search_for_a_cut_off_finds_the_kth_best(ranks, k):
-    assert int(find_cutoff(np.uint32(ranks), jnp.ones(9, int), k, 4)) == sorted(ranks)[-k]
 
 
 def test_one_key_never_goes_to_cudnn(monkeypatch):

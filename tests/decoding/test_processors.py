@@ -1,3 +1,6 @@
+from functools import partial
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,11 +8,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from scipy import special, stats
 
 from jaxbart.decoding import History
+from jaxbart.decoding.cutoff import keep_best
 from jaxbart.decoding.processors import TopK, processors_for, resolve_bounds
+from jaxbart.decoding.sampler import draw_tokens
 from tests.decoding.toy import options
-from tests.support import reference
+from tests.support import normal, reference
 
 EXPECTED = reference("processors.json")
 
@@ -52,3 +58,36 @@ def test_top_k_keeps_what_sorting_would_with_ties_and_bans(values, k):
 def test_a_tiny_temperature_is_greedy():
     scores = process({"do_sample": True, "temperature": 1e-45})
     assert jax.nn.softmax(scores)[np.argmax(EXPECTED["scores"])] == 1
+
+
+@partial(jax.jit, static_argnums=0)
+def kept_on(platform, scores, weights, wanted):
+    with mock.patch.object(jax.lax, "platform_dependent", lambda **ways: ways[platform]()):
+        return jax.vmap(keep_best)(scores, weights, wanted)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "default"])
+@given(st.integers(0, 2**32 - 1), st.integers(1, 400), st.sampled_from([0, 0.9]))
+def test_the_cut_off_is_that_of_sorting_within_the_shortlist_and_beyond(
+    platform, seed, levels, banned
+):
+    random = np.random.default_rng(seed)
+    scores = np.float32(random.integers(-levels, levels, (4, 200)))
+    scores[random.random(scores.shape) < banned] = -np.inf
+    weights, wanted = random.integers(1, 4, scores.shape), np.array([1, 100, 130, 200])
+    found = kept_on(platform, scores, weights, wanted)
+    for own, weight, enough, kept in zip(scores, weights, wanted, found, strict=True):
+        order = np.argsort(-own)
+        last = order[np.searchsorted(weight[order].cumsum(), enough)]
+        assert kept.tolist() == np.where(own >= own[last], own, -np.inf).tolist()
+
+
+@pytest.mark.parametrize("vocab", [7, 1100])
+def test_tokens_are_drawn_as_often_as_the_softmax_says(vocab):
+    scores, draws = normal(0, vocab) + np.arange(vocab, dtype=np.float32) / vocab, 40_000
+    scores[1::3] = scores[256:512] = -np.inf  # The second is a whole block.
+    drawn = jax.jit(lambda x: draw_tokens(jax.random.key(0), jnp.tile(x, (draws, 1))))(scores)
+    counts, allowed = np.bincount(drawn, minlength=vocab), scores > -np.inf
+    assert not counts[~allowed].any()
+    expected = draws * special.softmax(np.float64(scores[allowed]))
+    assert stats.chisquare(counts[allowed], expected).pvalue > 0.01
