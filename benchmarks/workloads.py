@@ -80,8 +80,9 @@ def _openvino(*batch_sizes: int) -> tuple[Entrant, ...]:
 
 _T5, _MINILM = "google-t5/t5-small", "sentence-transformers/all-MiniLM-L6-v2"
 _BASE, _SST2 = "facebook/bart-base", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-_SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_GPT2, _SMOLLM2 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 _BEAM, _GREEDY = {"num_beams": 4}, {"num_beams": 1}
+_SAMPLED = _GREEDY | {"do_sample": True, "top_k": 50, "seed": 0}
 _EXACTLY_64 = {"min_new_tokens": 64, "max_new_tokens": 64}
 _FIRST_TOKEN = _GREEDY | {"min_length": 0, "max_new_tokens": 1}
 _PYTORCH = (Entrant("PyTorch", "transformers", settings={"environment": REUSE_MEMORY}),)
@@ -100,11 +101,14 @@ WORKLOADS = {
             model, "generate", _sentences(count), peers, _GREEDY | _EXACTLY_64, title == "one"
         )
         for name, model in (
-            ("gpt2", "openai-community/gpt2"),
+            ("gpt2", _GPT2),
             ("smollm2", _SMOLLM2),
         )
         for title, count, peers in (("one", 2, _ctranslate2()), ("batch", 32, _ctranslate2(16)))
     },
+    "gpt2-sampled": Workload(
+        _GPT2, "generate", _sentences(32), _ctranslate2(16), _SAMPLED | _EXACTLY_64
+    ),
     "smollm2-hi": Workload(_SMOLLM2, "chat", lambda _: ["Hi"], (), is_single=True),
     "minilm-one": Workload(_MINILM, "embed", _sentences(200), _onnx(), is_single=True),
     "minilm-sentences": Workload(_MINILM, "embed", _sentences(1000), _onnx(16, 32, 64)),

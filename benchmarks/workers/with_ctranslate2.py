@@ -38,6 +38,7 @@ def load(model: str, precision: str, threads: int, task: str, replicas: int = 1)
             "beam_size": options["num_beams"],
             "length_penalty": options.get("length_penalty", 1),
             "no_repeat_ngram_size": options.get("no_repeat_ngram_size", 0),
+            "sampling_topk": options["top_k"] if options.get("do_sample") else 1,
             "return_end_token": True,
         }
         # Its lengths leave out the start token.
