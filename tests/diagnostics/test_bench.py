@@ -8,6 +8,7 @@ from flax import nnx
 
 import jaxbart
 from jaxbart import JaxbartError
+from jaxbart.backends.profile import profile_for
 from jaxbart.diagnostics import device, run
 from jaxbart.diagnostics.report import Measurement
 from jaxbart.diagnostics.run import bench
@@ -93,7 +94,8 @@ def test_a_module_is_timed_with_its_replaced_layer(clock):
     module = small_model().module
     module.encoder.layers[0].feed_forward = Noted()
     [found] = bench(module, batch_size=2, length=64).measurements
-    assert (found.tokens_per_second, calls) == (128 / 3, [(2, 64, 24)])
+    rows_in_a_lane = 1 if profile_for("cpu").cores > 1 else 2
+    assert (found.tokens_per_second, calls) == (128 / 3, [(rows_in_a_lane, 64, 24)])
 
 
 def test_each_case_is_compared_with_the_same_case_of_the_first_model(monkeypatch):
