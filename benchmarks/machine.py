@@ -4,9 +4,9 @@ import os
 import platform
 from pathlib import Path
 
-from jaxbart.host import cpu_facts, cpu_features
+from jaxbart.host import cpu_facts, cpu_features, visible_cores
 
-THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+THREADS = visible_cores()
 VECTOR_FEATURES = ("avx2", "avx512f", "avx512_vnni", "avx512_bf16", "amx_tile")
 
 

@@ -28,10 +28,15 @@ def cpu_features() -> set[str]:
     return set((facts.get("flags") or facts.get("Features", "")).split())
 
 
+def visible_cores() -> int:
+    """Those of the process's affinity mask. XLA starts a thread for each."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 @functools.cache
 def usable_cores() -> int:
-    """Those of the process's affinity mask, or fewer if its container has a smaller quota."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    """The visible ones, or fewer if the process's container has a smaller quota."""
+    cores = visible_cores()
     for files in _QUOTA_FILES:
         with suppress(OSError, ValueError):  # The second, for the word "max".
             quota, period = map(int, " ".join((_CGROUP / x).read_text() for x in files).split())

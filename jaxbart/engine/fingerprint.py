@@ -18,6 +18,7 @@ import jaxbart
 from jaxbart.backends.cpu import cpu_backend
 from jaxbart.backends.dispatch import use_backend
 from jaxbart.backends.jax_internals import get_compile_options
+from jaxbart.host import visible_cores
 
 _SOURCE = Path(jaxbart.__file__).parent
 # The packages whose code is fixed by our source and by the versions in a fingerprint.
@@ -66,7 +67,7 @@ def compiler_settings() -> Any:
         if "cache" not in name and "_log" not in name
     }
     # XLA divides a program's loops among as many threads as it has.
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    cores = visible_cores()
     flags = (get_compile_options(1, 1).SerializeAsString(), os.environ.get("XLA_FLAGS"))
     return settings, str(jax.sharding.get_abstract_mesh()), jax.default_backend(), flags, cores
 
