@@ -43,6 +43,7 @@ class Service:
     def __init__(self, runtime: Runtime, name: str, limits: Limits | None = None) -> None:
         self.name, self.limits = name, limits or Limits()
         self.runtime = runtime = _within(runtime, self.limits)
+        self._usual_batch = _USUAL_BATCH * runtime.replicas(1)[0].profile.default_batches
         self.metrics, self.started, self.is_ready = Metrics(), int(time.time()), False
         self.programs, self._worker = Programs(runtime, self.limits), Worker(runtime.engine)
         self.metrics.programs.set_function(lambda: len(self.programs))
@@ -145,8 +146,7 @@ class Service:
             for index in indexes:
                 found[index] = await run(index)
 
-        usual = _USUAL_BATCH * self.runtime.replicas(1)[0].profile.default_batches
-        batch_size = next((x.batch_size for x in requests), None) or usual
+        batch_size = next((x.batch_size for x in requests), None) or self._usual_batch
         at_once = min(len(requests), _BATCHES_AHEAD * batch_size)
         runners = [asyncio.create_task(run_some()) for _ in range(at_once)]
         try:
