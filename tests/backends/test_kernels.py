@@ -68,11 +68,14 @@ def product(kernels, x, weight, bias=None, live=None, activation=None):
     return np.asarray(linear(x, weight, bias, live, activation))
 
 
-def exact_in_bytes(rows, ins):
-    """Rows that rotate to multiples of a scale, which 7 bits and 8 bits both round exactly."""
-    signs = np.random.default_rng(rows).integers(-1, 2, (rows, ins))
-    signs[:, ::64] = 1
-    return np.float32(rotated(signs * np.linspace(0.5, 2, rows)[:, None]))
+def exact_in_bytes(kernels, rows, ins):
+    """Rows that rotate to whole multiples of the scale that this build rounds them on."""
+    blocks = np.random.default_rng(rows).integers(-31, 32, (rows, ins // 64, 64))
+    if kernels.instructions.name in ("avx2", "avx512"):  # An octet of short_sums.h that is full.
+        blocks[..., [0, 1, 16, 17, 32, 33, 48, 49]] = 125, 0, 0, -125, 1, 0, 0, 0
+    else:
+        blocks[..., 0] = 127
+    return np.float32(rotated(blocks.reshape(rows, ins) * np.linspace(0.005, 0.03, rows)[:, None]))
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -83,7 +86,7 @@ def exact_in_bytes(rows, ins):
 @example(rows=771, blocks=32, outs=3)
 def test_products_agree_with_numpy_and_skip_dead_rows(kernels, precision, rows, blocks, outs):
     ins = 64 * blocks
-    x = exact_in_bytes(rows, ins) if precision == "int8" else normal(0, rows, ins)
+    x = exact_in_bytes(kernels, rows, ins) if precision == "int8" else normal(0, rows, ins)
     live, bias = normal(rows, rows) > -1, normal(2, outs)
     weight, exact = stored(normal(1, outs, ins) / np.float32(ins**0.5), precision)
     expected = (x @ exact.T + bias) * live[:, None]
@@ -120,7 +123,22 @@ def test_byte_products_never_saturate_and_keep_nan(kernels, copies):
     x = np.float32(rotated(np.array([[1], [-1], [0], [1]]).repeat(ins, 1)))
     x[3, 5] = np.nan
     expected = np.outer([1, -1, 0, np.nan] * copies, [127, -127]) * ins
-    assert_allclose(product(kernels, np.tile(x, (copies, 1)), weight), expected, rtol=1e-5)
+    assert_allclose(product(kernels, np.tile(x, (copies, 1)), weight), expected, rtol=0.015)
+
+
+@pytest.mark.parametrize("rows", [3, 48], ids=["few rows", "many rows"])
+@given(seed=st.integers(0, 2**31), share=st.sampled_from([0.02, 0.1, 0.5, 1]))
+def test_no_weights_overflow_a_sum_of_byte_products(kernels, rows, seed, share):
+    """Each row meets the weights that make all its products as large as they can be."""
+    random = np.random.default_rng(seed)
+    x = random.uniform(0.8, 1, (rows, 256)) * (random.random((rows, 256)) < share)
+    x[:, 0] = 1
+    x[::5, :64] *= random.choice([1, 30])  # Blocks with an outlier are summed in another way.
+    x[1:] *= random.choice([-1, 1], (rows - 1, 256))
+    values = np.int8(np.where(np.vstack([x, -x]) > 0, 127, -128))
+    weight = RotatedMatrix(values, np.ones((2 * rows, 1), np.float32))
+    found, exact = product(kernels, np.float32(rotated(x)), weight), x @ values.T
+    assert (abs(found - exact) <= 0.025 * 128 * abs(x).sum(1, keepdims=True)).all()
 
 
 def test_every_build_rounds_inputs_to_at_least_seven_bits(kernels):

@@ -16,7 +16,8 @@ constexpr int kTallTileRows = kRegisters / 4;
 inline void MultiplyInInt8(const ThreadPool& pool, const Product& p) {
   // Fewer rows would not repay the making of panels. They repay it sooner for a small layer, whose
   // weights are in a cache and whose dot products would be short.
-  const int least_rows = p.ins <= 512 && p.outs <= 4096 ? 10 : 20;
+  const bool is_small = p.ins <= 512 && p.outs <= 4096;
+  const int least_rows = kHasShortSums ? (is_small ? 7 : 14) : (is_small ? 10 : 20);
   if (p.rows() >= least_rows) MultiplyByPanels<ByteRows<kPanelRows>>(pool, p);
   else MultiplyByDots<ByteDots>(pool, p);
 }

@@ -9,7 +9,7 @@
 //   quads |        [====|====|====]      each row's quad to all lanes, and adds their products to
 //         v         ...                  the kPanelRows * kPanelVectors sums, held in registers
 //
-// With AMX, tiles.h multiplies the same panels by the same rows.
+// With AMX, tiles.h multiplies the same panels by the same rows; without VNNI, short_sums.h does.
 #pragma once
 
 #include "rounding.h"
@@ -17,11 +17,11 @@
 
 namespace jaxbart {
 
-constexpr int kPanelRows = kHasTiles ? 32 : kRegisters == 32 ? 6 : 4;
+constexpr int kPanelRows = kHasTiles ? 32 : kHasShortSums ? 8 : kRegisters == 32 ? 6 : 4;
 constexpr int kPanelVectors = kRegisters / 8, kPanelOuts = kPanelVectors * kLanes;
 constexpr int kQuadsPerBlock = kBlock / 4;
 // Each task reads all the rows. When they are many it takes more panels, as many as L2 holds well.
-constexpr int kManyRows = 128, kMostPanelBytes = 256 * 1024, kMostTaskOuts = 128;
+constexpr int kManyRows = 128, kMostPanelBytes = 256 * 1024, kTaskOuts = 64;
 
 // Calls use(quad / 4, quad % 4, weights) for each quad, with a lane for each output from `first`
 // on.
@@ -99,7 +99,7 @@ void MultiplyByPanels(const ThreadPool& pool, const Product& p) {
   const Rows rows(pool, p);
   const int64_t panel_bytes = kPanelOuts * p.ins * sizeof(Weight);
   const int64_t panel_size = panel_bytes / kVectorBytes;
-  const int64_t most_panels = p.rows() < kManyRows ? 1 : kMostTaskOuts / kPanelOuts;
+  const int64_t most_panels = (p.rows() < kManyRows ? 1 : 2) * kTaskOuts / kPanelOuts;
   const int64_t panels = std::clamp<int64_t>(kMostPanelBytes / panel_bytes, 1, most_panels);
   const int64_t task_outs = panels * kPanelOuts, task_vectors = panels * kPanelVectors;
   const int64_t stride = CeilDiv(kPanelVectors * kVectorBytes, CeilDiv(p.rows(), kPanelRows));
@@ -125,6 +125,9 @@ void MultiplyByPanels(const ThreadPool& pool, const Product& p) {
         Floats* sums = totals + i * kPanelVectors;
         if constexpr (kHasTiles) {
           tiles.Multiply<kPanelVectors>(rows, first, count, panel, sums, task_vectors);
+        } else if constexpr (kHasShortSums) {
+          MultiplyInShorts<kPanelRows, kPanelVectors>(rows.Tile(first), count, panel, prefetcher,
+                                                      sums, task_vectors);
         } else {
           MultiplyPanel(rows, first, count, panel, prefetcher, sums, task_vectors);
         }

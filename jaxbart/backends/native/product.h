@@ -65,6 +65,9 @@ struct Product {
   }
 };
 
+constexpr int kBlock = 64;  // Inputs that are rotated together, for int8.
+constexpr int kBlockVectors = kBlock / kLanes;
+
 // Floats are summed a span of inputs at a time, so that the rows at hand stay in the L1 cache.
 constexpr int kSpan = 1024;
 

@@ -7,11 +7,10 @@
 #include <span>
 
 #include "product.h"
+#include "short_sums.h"
 
 namespace jaxbart {
 
-constexpr int kBlock = 64;  // Inputs that are rotated together.
-constexpr int kBlockVectors = kBlock / kLanes;
 constexpr float kGain = 8;  // The rotation here is not normalised, and scales make up for that.
 
 template <int kDistance>
@@ -30,9 +29,8 @@ inline Floats RotateLanes(Floats v) {
   }
 }
 
-// Writes a block times the Hadamard matrix of ±1. Returns the
-// bits of the largest magnitude in each lane: they compare as the magnitudes do, with NaN on top.
-inline Integers RotateBlock(const float* block, float* rotated) {
+// Writes a block times the Hadamard matrix of ±1.
+inline void RotateBlock(const float* block, float* rotated) {
   Floats v[kBlockVectors];
   UNROLLED for (int i = 0; i < kBlockVectors; ++i) v[i] = RotateLanes(Load(block + i * kLanes));
   UNROLLED for (int stage = 0; stage < std::countr_zero(unsigned(kBlockVectors)); ++stage) {
@@ -44,16 +42,7 @@ inline Integers RotateBlock(const float* block, float* rotated) {
       v[partner] = a - b;
     }
   }
-  Integers peak = {};
-  UNROLLED for (int i = 0; i < kBlockVectors; ++i) {
-    Store(rotated + i * kLanes, v[i]);
-    peak = Max(peak, Integers(Abs(v[i])));
-  }
-  return peak;
-}
-
-inline float LargestMagnitude(Integers peak) {
-  return std::max(Floats(Reduce(Max, peak))[0], 1e-30f);
+  UNROLLED for (int i = 0; i < kBlockVectors; ++i) Store(rotated + i * kLanes, v[i]);
 }
 
 inline void RoundBlock(const float* block, float factor, int8_t* bytes) {
@@ -63,36 +52,23 @@ inline void RoundBlock(const float* block, float factor, int8_t* bytes) {
   }
 }
 
-// A row after rotating, in this thread's working memory.
-struct RotatedRow {
-  float* values;
-  Integers* peaks;  // Of each block.
-  float largest;
-
-  RotatedRow(const float* row, int64_t width) {
-    const int64_t blocks = width / kBlock;
-    static thread_local Scratch scratch;
-    values = scratch.Reserve<float>(width + blocks * kLanes);
-    peaks = reinterpret_cast<Integers*>(values + width);
-    Integers peak = {};
-    for (int64_t b = 0; b < blocks; ++b) {
-      peak = Max(peak, peaks[b] = RotateBlock(row + b * kBlock, values + b * kBlock));
-    }
-    largest = LargestMagnitude(peak);
-  }
-};
+// Valid until this thread's next call.
+inline const float* RotateRow(const float* row, int64_t width) {
+  static thread_local Scratch scratch;
+  float* rotated = scratch.Reserve<float>(width);
+  for (int64_t i = 0; i < width; i += kBlock) RotateBlock(row + i, rotated + i);
+  return rotated;
+}
 
 // Rounds a weight's row, a key or a value to 8 bits, and returns its scale.
 inline float Quantize(const float* row, int64_t width, int8_t* bytes) {
-  Integers peak = {};
-  for (int64_t i = 0; i < width; i += kLanes) peak = Max(peak, Integers(Abs(Load(row + i))));
-  const float largest = LargestMagnitude(peak);
+  const float largest = LargestMagnitude(row, width);
   for (int64_t i = 0; i < width; i += kBlock) RoundBlock(row + i, 127 / largest, bytes + i);
   return largest / 127;
 }
 
 inline float QuantizeRotated(const float* row, int64_t width, int8_t* bytes) {
-  return Quantize(RotatedRow(row, width).values, width, bytes) / kGain;
+  return Quantize(RotateRow(row, width), width, bytes) / kGain;
 }
 
 // One block of each of a tile's rows. A rotated input is about byte * multiplier * its row's scale.
@@ -102,6 +78,7 @@ template <int kRows>
 struct alignas(kVectorBytes) ByteBlock {
   int8_t bytes[kRows][kBlock];
   int32_t multipliers[kRows];  // In both halves, as AddByteProducts takes them.
+  [[no_unique_address]] ShortSumNotes<kRows> notes;
 };
 
 // The live rows as bytes, in tiles of kRows. The rest of a short last tile holds anything.
@@ -130,25 +107,23 @@ class ByteRows {
 
  private:
   void RoundRow(const float* inputs, int64_t row) {
-    const RotatedRow rotated(inputs, blocks_ * kBlock);
-    const float unit = rotated.largest / (kLargestInput * kLargestMultiplier);
+    const float* rotated = RotateRow(inputs, blocks_ * kBlock);
+    const RowSteps steps(rotated, blocks_);
     Integers excess = {};
     for (int64_t b = 0; b < blocks_; ++b) {
       ByteBlock<kRows>& block = tiles_[row / kRows * blocks_ + b];
-      int32_t multiplier = 1;
-      if constexpr (kLargestMultiplier > 1) {
-        const float share = LargestMagnitude(rotated.peaks[b]) / rotated.largest;
-        if (share > 0) multiplier = std::ceil(share * kLargestMultiplier);
-      }
+      const int32_t multiplier = steps.Multiplier(b);
       int8_t* bytes = block.bytes[row % kRows];
-      RoundBlock(rotated.values + b * kBlock, 1 / (unit * multiplier), bytes);
+      RoundBlock(rotated + b * kBlock, 1 / (steps.unit * multiplier), bytes);
       const Integers both_halves = Splat(block.multipliers[row % kRows] = multiplier * 0x10001);
+      Integers own = {};
       UNROLLED for (int i = 0; i < kBlock; i += kVectorBytes) {
-        excess =
-            AddByteProducts(excess, Splat(kWeightFlip), LoadAs<Integers>(bytes + i), both_halves);
+        own = AddByteProducts(own, Splat(kWeightFlip), LoadAs<Integers>(bytes + i), both_halves);
       }
+      block.notes.Take(row % kRows, bytes, own, steps.IsOutlier(b));
+      excess += own;
     }
-    scales_[row] = unit / kGain;
+    scales_[row] = steps.unit / kGain;
     excess_[row] = Reduce(Add, excess)[0];
   }
 

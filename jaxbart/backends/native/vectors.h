@@ -98,6 +98,18 @@ inline Vector Reduce(auto combine, Vector v) {
   else return Reduce<2 * kDistance>(combine, combine(v, Shuffle<Partner<kDistance>>(v, v)));
 }
 
+// Magnitudes are compared by their bits, which puts NaN on top. The result is never 0.
+inline float LargestMagnitude(Integers magnitudes) {
+  return std::max(Floats(Reduce(Max, magnitudes))[0], 1e-30f);
+}
+
+inline float LargestMagnitude(const float* values, int64_t count) {
+  Integers largest = {};
+  for (int64_t i = 0; i < count; i += kLanes)
+    largest = Max(largest, Integers(Abs(Load(values + i))));
+  return LargestMagnitude(largest);
+}
+
 // The sums of four vectors' lanes, in each group of four lanes. Neighbours are added first.
 template <typename Vector>
 inline Vector SumEach(Vector a, Vector b, Vector c, Vector d) {

@@ -92,7 +92,6 @@ constexpr int32_t kWeightFlip = int32_t(0x80808080);
 // times `multiplier`, which fills both halves of a lane.
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 constexpr bool kHasVnni = true;
-constexpr int kLargestInput = 127, kLargestMultiplier = 1;
 
 inline Integers AddByteProducts(Integers sums, Integers weights, Integers inputs,
                                 Integers = Integers{}) {
@@ -103,15 +102,21 @@ inline Integers AddByteProducts(Integers sums, Integers weights, Integers inputs
 #endif
 }
 #else
-// Without VNNI, pairs of products are first summed in 16 bits, where 2 * 255 * 63 just fits. The
-// instruction that widens those sums also multiplies them, which wins the lost bit back.
+// Without VNNI, pairs of products are first summed in 16 bits, so inputs have to be smaller; see
+// short_sums.h. The instruction that widens those sums also multiplies them, which wins that back.
+#define JAXBART_HAS_SHORT_SUMS
 constexpr bool kHasVnni = false;
-constexpr int kLargestInput = 63, kLargestMultiplier = 8;
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 
+inline Shorts MultiplyPairs(Integers weights, Integers inputs) {
+  return Shorts(WIDE(maddubs_epi16)(Bits(weights), Bits(inputs)));
+}
+inline Integers WidenPairs(Shorts sums, Integers multiplier) {
+  return Integers(WIDE(madd_epi16)(Bits(sums), Bits(multiplier)));
+}
 inline Integers AddByteProducts(Integers sums, Integers weights, Integers inputs,
                                 Integers multiplier = 0x10001 - Integers{}) {
-  const Bits pairs = WIDE(maddubs_epi16)(Bits(weights), Bits(inputs));
-  return InRegister(sums + Integers(WIDE(madd_epi16)(pairs, Bits(multiplier))));
+  return InRegister(sums + WidenPairs(MultiplyPairs(weights, inputs), multiplier));
 }
 #endif
 
