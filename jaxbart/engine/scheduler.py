@@ -12,7 +12,7 @@ from jaxbart.engine import programs
 from jaxbart.engine.batch import SlotBatch
 from jaxbart.engine.lanes import Lane
 from jaxbart.engine.requests import Request, Ticket
-from jaxbart.engine.shapes import Shape, divide, kind_of
+from jaxbart.engine.shapes import Shape, divide, kinds_of
 from jaxbart.engine.weights import Replica, WeightStore
 
 _PATIENCE = 8  # After waiting this many rounds, even an almost empty batch goes before a full one.
@@ -52,9 +52,9 @@ class Engine:
         """They arrive together, and the longest begin first, so that the batch ends evenly."""
         replicas, tickets = tuple(self._weights.replicas()), list(map(Ticket, requests))
         in_order = sorted(tickets, key=lambda ticket: -len(ticket.request.ids))
-        lined_up = [(_Line(kind_of(ticket.request), replicas), ticket) for ticket in in_order]
+        lines = [_Line(kind, replicas) for kind in kinds_of([x.request for x in in_order])]
         with self._turn:
-            self._submitted += lined_up
+            self._submitted += zip(lines, in_order, strict=True)
         return tickets
 
     def cancel(self, ticket: Ticket) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from jaxbart.decoding import Options
 from jaxbart.decoding.plan import Plan, make_plan
 from jaxbart.engine.buckets import power_of_two_bucket
 from jaxbart.engine.lanes import lanes_at_least, lanes_at_most
@@ -49,12 +50,19 @@ class Shape(NamedTuple):
         )
 
 
-def kind_of(request: Request) -> Hashable:
+def kinds_of(requests: Sequence[Request]) -> list[Hashable]:
     """Requests of one kind can share a batch. They may differ in any option that is a number."""
-    plan = replace(make_plan(request.options, prompt=[0]), capacity=0)
-    numbers, structure = jax.tree.flatten(plan)
-    settings = (request.batch_size, request.drafts, request.fixed_shape, request.longest_input)
-    return structure, tuple((np.shape(x), np.result_type(x).kind) for x in numbers), settings
+    distinct = {id(request.options): request.options for request in requests}
+    searches = {key: _kind_of_search(options) for key, options in distinct.items()}
+    return [
+        (searches[id(x.options)], x.batch_size, x.drafts, x.fixed_shape, x.longest_input)
+        for x in requests
+    ]
+
+
+def _kind_of_search(options: Options) -> Hashable:
+    numbers, structure = jax.tree.flatten(replace(make_plan(options, prompt=[0]), capacity=0))
+    return structure, tuple((np.shape(x), np.result_type(x).kind) for x in numbers)
 
 
 def prompt_of(replica: Replica, request: Request) -> Sequence[int]:

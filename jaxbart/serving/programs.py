@@ -11,7 +11,7 @@ from typing import Any
 
 from jaxbart.engine.buckets import source_bucket
 from jaxbart.engine.requests import Request
-from jaxbart.engine.shapes import kind_of
+from jaxbart.engine.shapes import kinds_of
 from jaxbart.errors import JaxbartError
 from jaxbart.serving.limits import Limits, require_at_most
 from jaxbart.tasks.base.runtime import SUMMARIES, Runtime
@@ -44,7 +44,8 @@ class Programs:
         # The checkpoint's own settings are always allowed.
         self._most_beams = max([limits.beams, *(x.options.beams for x in self._usual)])
         self._most_tokens = max([limits.new_tokens, *map(_new_tokens, self._usual)])
-        self._pinned = {kind_of(x): _Search(x) for x in map(self.shaped, self._usual)}
+        usual = list(map(self.shaped, self._usual))
+        self._pinned = dict(zip(kinds_of(usual), map(_Search, usual), strict=True))
         self._recent: dict[Hashable, _Search] = {}  # The least recently used is first.
         self._line, self._released = asyncio.Lock(), asyncio.Event()
         self._compiler = ThreadPoolExecutor(1, "compiler")
@@ -75,7 +76,8 @@ class Programs:
     @asynccontextmanager
     async def compiled_for(self, request: Request) -> AsyncIterator[None]:
         """Wait until a shaped request's program is compiled, and keep it from being evicted."""
-        search = self._pinned.get(kind := kind_of(request)) or await self._admit(kind, request)
+        [kind] = kinds_of([request])
+        search = self._pinned.get(kind) or await self._admit(kind, request)
         if request.reserved_length not in search.compilations:
             search.users += 1
             compilation = search.compilations[request.reserved_length] = self._compile(request)

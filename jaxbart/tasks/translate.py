@@ -97,6 +97,7 @@ class Translator:
         self._protector = Protector(runtime.tokenizer, glossary, protect)
         self._word_weights = partial(word_weights, runtime, self.generation)
         self._runtime, self._numbers = runtime, itertools.count(first_number)
+        self._by_length: dict[int, Request] = {}  # Options are slow to make, and so are shared.
         self._dotted_ordinals = (source or "").partition("_")[0] in _DOTTED_ORDINALS.split()
         prefix = runtime.tokenizer.encode(self.generation.source_prefix)
         # Half the maximum length, because the translation must fit too and may be longer.
@@ -161,8 +162,10 @@ class Translator:
         request = self.generation.request(ids, number)
         if self.generation.is_maximum_asked:
             return request
-        needed = request.options.needed_tokens
-        return self._limited(request, _GROWTH * len(ids) + _SPARE_TOKENS + needed)
+        if len(ids) not in self._by_length:
+            limit = _GROWTH * len(ids) + _SPARE_TOKENS + request.options.needed_tokens
+            self._by_length[len(ids)] = self._limited(request, limit)
+        return replace(self._by_length[len(ids)], ids=ids, number=number)
 
     def _round(
         self,

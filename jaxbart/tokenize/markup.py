@@ -21,6 +21,7 @@ FILLER = "\ufdd0"
 MARKER = "[\U000f0000-\U0010ffff]\ufdd0*"  # A regular expression for one hidden span.
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 LETTER = rf"[^\W{UNSPACED}]"  # Of a script that has spaces between its words.
+_MARKER, _OPENS_PARAGRAPH = regex.compile(MARKER), regex.compile(r"(?i)<(p|li)\b")
 _FIRST_MARKER, _MOST_MARKERS, _DEEPEST_NESTING = 0xF0000, 0x20000, 100
 
 
@@ -79,11 +80,11 @@ class Masked:
     def between_breaks(self) -> Iterator[tuple[str, bool, str]]:
         """The masked text in pieces: each, whether HTML's blocks enclose it, and the next break."""
         start, before = 0, ""
-        for match in regex.finditer(MARKER, self.text):
+        for match in _MARKER.finditer(self.text):
             if (span := self.spans[match[0][0]]).role is Role.BREAK:
                 yield self.text[start : match.start()], before[:1] == span.text[0] == "<", match[0]
                 start, before = match.end(), span.text
-        yield self.text[start:], bool(regex.match(r"(?i)<(p|li)\b", before)), ""
+        yield self.text[start:], bool(_OPENS_PARAGRAPH.match(before)), ""
 
     def reveal(self, text: str) -> str:
         """A text that has our markers, with the spans as a translation is to have them."""
@@ -98,9 +99,7 @@ class Masked:
     def as_prose(self, text: str) -> str:
         """A text of the same length, whose sentences end where they would without the markup."""
         like = {Role.OPENING: "(", Role.CLOSING: ")", Role.SYMBOL: ")"}
-        return regex.sub(
-            MARKER, lambda x: like.get(self.spans[x[0][0]].role, "0") * len(x[0]), text
-        )
+        return _MARKER.sub(lambda x: like.get(self.spans[x[0][0]].role, "0") * len(x[0]), text)
 
     def roughly_read(self, text: str) -> str:
         """A text that has our markers, about as long as it will be when a model reads it."""
@@ -152,7 +151,7 @@ def hide_markup(masked: Masked) -> None:
     for _ in range(2):  # Bold may be inside italics.
         _hide_pairs(masked, _EMPHASIS)
     masked.is_html |= any(span.text[0] == "&" for span in masked.spans.values())
-    roles = (masked.spans[x[0]].role for x in regex.findall(MARKER, masked.text))
+    roles = (masked.spans[x[0]].role for x in _MARKER.findall(masked.text))
     depths = accumulate((x is Role.OPENING) - (x is Role.CLOSING) for x in roles)
     if max(depths, default=0) > _DEEPEST_NESTING:
         raise JaxbartError(f"its inline tags are nested over {_DEEPEST_NESTING} deep; remove some.")
