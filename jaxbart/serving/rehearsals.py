@@ -7,6 +7,7 @@ from typing import Any
 from jaxbart.config import Head
 from jaxbart.serving.programs import padded_lengths
 from jaxbart.tasks.answer import Answerer
+from jaxbart.tasks.base.passes import SHORT_ROWS
 from jaxbart.tasks.base.runtime import Runtime
 from jaxbart.tasks.base.task import Task, run_all
 from jaxbart.tasks.classify import Classifier
@@ -34,8 +35,8 @@ def main_task_rehearsals(runtime: Runtime) -> Iterator[Callable[[], object]]:
     kind, input_around = _MAIN_TASKS[runtime.config.head]
     task, tokenizer = kind(runtime), runtime.tokenizer
     word_size = len(tokenizer.text_ids("a a")) - len(tokenizer.text_ids("a"))
-    for length in padded_lengths(runtime):
+    for length in {*padded_lengths(runtime), *(x for x in SHORT_ROWS if x < runtime.window)}:
         words = "a " * max((length - _SPARE_TOKENS) // word_size, 1)  # Each text fills a row.
-        for size in _BATCH_SIZES if length <= _SHORT_TEXT else [1]:
+        for size in _BATCH_SIZES if SHORT_ROWS[-1] < length <= _SHORT_TEXT else [1]:
             # Numbered, since equal texts would run only once.
             yield partial(run_all, task, [input_around(f"{row} {words}") for row in range(size)])

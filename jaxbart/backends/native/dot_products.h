@@ -17,7 +17,7 @@
 namespace jaxbart {
 
 constexpr int kDotTaskOuts = 48;  // A task's weights stay in L2 for all tiles of rows.
-constexpr int kMostDotRows = 48;
+constexpr int kMostDotRows = 128;
 constexpr int kL1Bytes = 32 * 1024;
 
 // Where a tile reads its weights, and what it prefetches meanwhile from further along each stream.

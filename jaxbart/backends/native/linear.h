@@ -24,7 +24,9 @@ inline void MultiplyInInt8(const ThreadPool& pool, const Product& p) {
 
 template <typename Stored>
 void MultiplyInFloat32(const ThreadPool& pool, const Product& p) {
-  if (p.rows() >= kMostDotRows) MultiplyByFloatPanels<Stored>(pool, p);
+  // With 8 lanes, the short strands of a narrow layer repay their panels later.
+  const int least_rows = kLanes == 8 && p.ins <= 512 ? kMostDotRows : 48;
+  if (p.rows() >= least_rows) MultiplyByFloatPanels<Stored>(pool, p);
   else if (p.rows() > 4) MultiplyByDots<FloatDots<Stored, kTallTileRows>>(pool, p);
   else MultiplyByDots<FloatDots<Stored, 4>>(pool, p);
 }

@@ -26,6 +26,8 @@ Readout = Callable[[Transformer, Array, Batch, Context], Array]
 
 _BATCHES_SORTED = 64
 _BATCHES_IN_FLIGHT = 2
+# The kernels skip padding, but XLA's work on it would be a sixth of a call for one short text.
+SHORT_ROWS = (16, 32)
 
 
 def run_passes[Item](
@@ -102,6 +104,11 @@ def _batches(replica: Replica, examples: list[Example], batch_size: int) -> list
     """A batch of long rows has fewer rows, which bounds memory. Two lanes each take half."""
     tokens = batch_size * replica.profile.tokens_per_row // min(replica.profile.cores, 2)
     rows, done, batches = packing.assign_rows(replica, examples), 0, []
+    if len(rows) == 1 and replica.profile.skips_long_padding:
+        used = sum(map(packing.length_of, examples))
+        short = [length for length in SHORT_ROWS if used <= length]
+        usual = packing.padded_lengths(replica, examples, rows)
+        return [_Layout(rows, 1, {side: min([x, *short]) for side, x in usual.items()})]
     while done < len(rows):
         length = packing.row_length(replica, packing.length_of(examples[rows[done][0]]))
         most = min(batch_size, tokens // length)
