@@ -7,7 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Self
 
-from benchmarks import peers
+from benchmarks import llama_peer, peers
 from benchmarks.machine import THREADS
 from benchmarks.workers.protocol import Output
 
@@ -44,6 +44,9 @@ class Engine:
         python = sys.executable if name in ("jaxbart", "jax") else str(peers.interpreter())
         if name in ("ctranslate2", "onnx"):
             model = str(peers.converted(name, model, precision))
+        elif name == "llama":
+            model = str(llama_peer.converted(model))
+            environment = (environment or {}) | llama_peer.environment()
         settings |= {"model": model, "precision": precision, "threads": THREADS, "task": task}
         worker = f"benchmarks.workers.{'train' if task == 'train' else 'with'}_{name}"
         pinned = [] if core is None else ["taskset", "--cpu-list", str(core)]

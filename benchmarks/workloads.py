@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
 
 from benchmarks.articles import MODEL, read_field
 from benchmarks.machine import THREADS
@@ -56,6 +58,17 @@ def _articles(count: int, longest: int | None = None) -> Callable[[Path], list[s
     return _texts("cnn.jsonl", "article", count, longest)
 
 
+def _prompts(count: int, tokens: int) -> Callable[[Path], list[str]]:
+    """Stretches of articles, each that many of SmolLM2's tokens long."""
+
+    def read(folder: Path) -> list[str]:
+        tokenizer: Any = Tokenizer.from_file(hf_hub_download(_SMOLLM2, "tokenizer.json"))
+        ids = tokenizer.encode("\n".join(_articles(32)(folder))).ids
+        return [tokenizer.decode(ids[index * tokens :][:tokens]) for index in range(count)]
+
+    return read
+
+
 def _training_batches(_: Path) -> list[Any]:
     """Two of 8 sources of 256 random tokens, with targets of 64."""
     random = np.random.default_rng(0)
@@ -84,12 +97,17 @@ _GPT2, _SMOLLM2 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 _BEAM, _GREEDY = {"num_beams": 4}, {"num_beams": 1}
 _SAMPLED = _GREEDY | {"do_sample": True, "top_k": 50, "seed": 0}
 _EXACTLY_64 = {"min_new_tokens": 64, "max_new_tokens": 64}
+_ONE_TOKEN = _GREEDY | {"min_new_tokens": 1, "max_new_tokens": 1}
 _FIRST_TOKEN = _GREEDY | {"min_length": 0, "max_new_tokens": 1}
 _PYTORCH = (Entrant("PyTorch", "transformers", settings={"environment": REUSE_MEMORY}),)
 _PYTORCH_BFLOAT16 = (
     Entrant("PyTorch, bfloat16", "transformers", settings={"precision": "bfloat16"}),
 )
 _OWN_ENGINE = (Entrant("generate, no drafts", "jaxbart", settings={"task": "generate"}),)
+_LLAMA_CPP = tuple(
+    Entrant(f"llama.cpp{title}", "llama", settings={"flash_attn": is_flash})
+    for title, is_flash in (("", False), (", flash attention", True))
+)
 _SEPARATELY = (Entrant("a process on each core", "jaxbart", is_on_each_core=True),)
 
 WORKLOADS = {
@@ -109,6 +127,16 @@ WORKLOADS = {
     "gpt2-sampled": Workload(
         _GPT2, "generate", _sentences(32), _ctranslate2(16), _SAMPLED | _EXACTLY_64
     ),
+    **{
+        f"smollm2-{title}": Workload(
+            _SMOLLM2, "generate", inputs, _LLAMA_CPP, options, True, ("int8",)
+        )
+        for title, inputs, options in (
+            ("read-512", _prompts(4, 512), _ONE_TOKEN),
+            ("read-2048", _prompts(1, 2048), _ONE_TOKEN),
+            ("write", _sentences(2), _GREEDY | _EXACTLY_64),
+        )
+    },
     "smollm2-hi": Workload(_SMOLLM2, "chat", lambda _: ["Hi"], (), is_single=True),
     "minilm-one": Workload(_MINILM, "embed", _sentences(200), _onnx(), is_single=True),
     "minilm-sentences": Workload(_MINILM, "embed", _sentences(1000), _onnx(16, 32, 64)),

@@ -29,6 +29,7 @@ NormPlacement = Literal["post", "pre", "both"]
 NormType = Literal["layer", "rms"]
 Head = Literal["language", "masked-language", "classifier", "tokens", "span", "none"]
 Sharding = Literal["data", "tensor"]
+PROMPT_CACHE_MB = 256  # The default limit on the keys and values of recent prompts.
 Precision = Literal["float32", "bfloat16", "int8"]
 Side = Literal["encoder", "decoder"]
 

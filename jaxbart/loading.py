@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from jaxbart.collector import collector_paused
-from jaxbart.config import Config, Precision, Sharding
+from jaxbart.config import PROMPT_CACHE_MB, Config, Precision, Sharding
 from jaxbart.hub.revisions import asking_ahead
 
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ def load(
     sharding: Sharding = "data",
     tensor_devices: int | None = None,
     module: "Transformer | Callable[[Config], Transformer] | None" = None,
+    prompt_cache_mb: int = PROMPT_CACHE_MB,
 ) -> "Model":
     """Load a checkpoint from the Hugging Face Hub, by name, or from a folder.
 
@@ -38,6 +39,8 @@ def load(
         module: a module with your own layers, built as it was when it was saved, into which the
             weights are loaded. It may also be a function that builds the module from the
             checkpoint's `Config`. In a reduced precision, the model runs a rounded copy of it.
+        prompt_cache_mb: the most memory for [recent prompts](../chat.md#a-conversation-is-read-once)
+            of a decoder. With 0, none is kept.
 
     Examples:
         >>> load("google-t5/t5-small").config.d_model
@@ -47,6 +50,8 @@ def load(
         from jaxbart.model import Model
         from jaxbart.tasks.base.runtime import Runtime
 
-        return Model(
-            Runtime.load(model, precision, revision, subfolder, sharding, module, tensor_devices)
+        runtime = Runtime.load(
+            model, precision, revision, subfolder, sharding, module, tensor_devices
         )
+        runtime.weights.prompts.limit_to(prompt_cache_mb)
+        return Model(runtime)

@@ -19,7 +19,9 @@ def load(model: str, precision: Any, threads: int, task: str, release: str | Non
 
         keep_compiled_programs()
     warnings.simplefilter("ignore", jaxbart.TruncationWarning)
-    loaded = jaxbart.load(model, precision=precision)
+    # Every turn has the same inputs, which are to be read every time.
+    forgetful: Any = {} if release else {"prompt_cache_mb": 0}
+    loaded = jaxbart.load(model, precision=precision, **forgetful)
     if task.startswith("jit with "):
         return _in_own_jit(loaded, getattr(loaded, task.removeprefix("jit with ")))
     embed = partial(loaded.embed, long="truncate")

@@ -23,6 +23,7 @@ class Profile:
         group_sizes: how many rows of tokens may be encoded or prefilled together, largest first.
             With none, each batch has one size, to which its groups are padded.
         tokens_per_row: a forward pass over longer rows than this takes fewer of them.
+        prompt_chunk: a longer prompt is read this many tokens at a time.
         rows_per_round: a round takes about this many rows through the model for each result that
             it waits for. Then the host looks for results, newcomers and cancellations.
         most_steps: the most decoding steps in a round.
@@ -41,6 +42,7 @@ class Profile:
     fewest_slots: int = 8
     group_sizes: tuple[int, ...]
     tokens_per_row: int
+    prompt_chunk: int
     rows_per_round: int
     most_steps: int
     branches_are_cheap: bool
@@ -62,6 +64,7 @@ CPU = Profile(
     cache_bytes=2**28,
     group_sizes=(),
     tokens_per_row=64,
+    prompt_chunk=256,
     rows_per_round=128,
     most_steps=16,
     branches_are_cheap=True,
@@ -73,6 +76,7 @@ ACCELERATOR = Profile(
     cache_bytes=2**34,
     group_sizes=(16, 4, 1),
     tokens_per_row=256,
+    prompt_chunk=1024,
     rows_per_round=2**16,
     most_steps=8,
     branches_are_cheap=False,

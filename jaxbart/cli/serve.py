@@ -12,6 +12,7 @@ import typer
 from jaxbart.cli import flags as groups
 from jaxbart.cli import startup
 from jaxbart.cli.flags import panel, with_flags
+from jaxbart.config import PROMPT_CACHE_MB
 from jaxbart.errors import JaxbartError, require_integer
 from jaxbart.serving import missing_packages
 from jaxbart.serving.limits import Limits
@@ -33,6 +34,9 @@ def serve(
         _limits("The longest input, for which batches reserve memory. By default 2,048 at most."),
     ] = None,
     max_new_tokens: Annotated[int, _limits("The longest output.")] = Limits.new_tokens,
+    prompt_cache_mb: Annotated[
+        int, _limits("Memory for recent prompts, which are then not read again. 0 keeps none.")
+    ] = PROMPT_CACHE_MB,
     **flags: Any,
 ) -> None:
     """Serve a model to Hugging Face and OpenAI clients, with JAXBART_API_KEY if that is set."""
@@ -43,6 +47,7 @@ def serve(
     input_tokens = Limits.input_tokens if max_input_tokens is None else max_input_tokens
     require_integer("--max-input-tokens", input_tokens, 16, 2**20)
     require_integer("--max-new-tokens", max_new_tokens, 1, 2**20)
+    require_integer("--prompt-cache-mb", prompt_cache_mb, 0, 2**24)
     api_key = os.environ.get(_KEY)
     if api_key is not None and not (api_key and api_key == api_key.strip() and api_key.isascii()):
         raise JaxbartError(f"{_KEY} must be ASCII text with no space around it; fix or unset it.")
@@ -58,6 +63,7 @@ def serve(
                 "clients must send, or give --open if that is what you want."
             )
         runtime = startup.load_runtime(flags | {"model": model})
+        runtime.weights.prompts.limit_to(prompt_cache_mb)
         if max_input_tokens and max_input_tokens > runtime.window:
             raise JaxbartError(
                 f"{model} reads at most {runtime.window:,} tokens; lower --max-input-tokens."

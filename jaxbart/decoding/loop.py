@@ -82,14 +82,43 @@ def prefill(step: Step, cache: Any, prompts: Int[Array, "batch prompt"], slots: 
     batch, length = prompts[:, 1:].shape
     if length == 0:
         return cache
-    rows = Rows(
-        tokens=jnp.maximum(prompts[:, :-1], 0),
-        positions=jnp.broadcast_to(jnp.arange(length), (batch, length)),
-        mask=jnp.broadcast_to(jnp.tri(length, slots, dtype=bool), (batch, length, slots)),
-        offset=jnp.zeros(batch, jnp.int32),
-        live=prompts[:, 1:] != NO_TOKEN,
+    return step(cache, _prompt_rows(prompts, jnp.zeros(batch, jnp.int32), length, slots))[1]
+
+
+def prefill_in_chunks(
+    step: Step,
+    cache: Any,
+    prompts: Int[Array, "batch prompt"],
+    known: Int[Array, " batch"],
+    chunk: int,
+) -> Any:
+    """As `prefill`, but the time depends only on the tokens that follow the `known` ones.
+
+    The cache has those already, and a slot for every other token and for one more chunk.
+    """
+    ends, slots = (
+        (prompts[:, 1:] != NO_TOKEN).sum(-1, dtype=jnp.int32),
+        prompts.shape[1] - 1 + chunk,
     )
-    return step(cache, rows)[1]
+
+    def read_chunk(carry: tuple[Any, Array]) -> tuple[Any, Array]:
+        cache, offset = carry
+        _, cache = step(cache, _prompt_rows(prompts, offset, chunk, slots))
+        return cache, jnp.minimum(offset + chunk, ends)
+
+    return lax.while_loop(lambda carry: (carry[1] < ends).any(), read_chunk, (cache, known))[0]
+
+
+def _prompt_rows(prompts: Array, offset: Int[Array, " batch"], count: int, slots: int) -> Rows:
+    places = offset[:, None] + jnp.arange(count)
+    take = partial(jnp.take_along_axis, prompts, axis=1, mode="fill", fill_value=NO_TOKEN)
+    return Rows(
+        tokens=jnp.maximum(take(places), 0),
+        positions=jnp.minimum(places, prompts.shape[1] - 2),
+        mask=jnp.arange(slots) <= places[..., None],
+        offset=offset,
+        live=take(places + 1) != NO_TOKEN,
+    )
 
 
 def scan_steps(step: Step, state: State, steps: int) -> State:

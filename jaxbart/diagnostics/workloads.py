@@ -49,6 +49,8 @@ def decoding(runtime: Runtime, case: Case, rounds: int) -> Outcome:
     stages: list[tuple[float, float]] = []
 
     def run() -> None:
+        for ids in sources:  # The engine would not read the same prompt again.
+            ids[0] = (ids[0] + 1) % config.vocab_size
         start = device.now()
         tickets = engine.submit_all([replace(request, ids=ids) for ids in sources])
         while not all(ticket.tokens or ticket.done() for ticket in tickets):

@@ -1,6 +1,7 @@
 """Put new requests into a batch's slots: encode their sources, and prefill their prompts."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,6 +12,7 @@ from jaxbart.decoding.plan import Plan
 from jaxbart.decoding.processors import NO_TOKEN
 from jaxbart.engine import packing, programs
 from jaxbart.engine.examples import Example
+from jaxbart.engine.prompts import SHORTEST_KEPT
 from jaxbart.engine.requests import Request
 from jaxbart.engine.shapes import Shape
 from jaxbart.engine.weights import Replica
@@ -28,6 +30,31 @@ def admit(replica: Replica, shape: Shape, state: State, requests: Mapping[int, R
     for group, size in _groups(slots, replica.profile.group_sizes or [group_size(replica, shape)]):
         state = _start(replica, shape, state, {slot: requests[slot] for slot in group}, size)
     return state
+
+
+def keeps_prompts(replica: Replica, shape: Shape) -> bool:
+    """With an encoder, a prompt's keys and values would depend on the source too."""
+    is_long = shape.max_prompt_length > SHORTEST_KEPT
+    return is_long and not replica.config.has_encoder and replica.prompts.megabytes > 0
+
+
+def prepare_for_prompts(replica: Replica, shape: Shape, state: State) -> None:
+    """Begin to compile what `keep_prompts` and a later turn of a conversation will run."""
+    own, slot, length = state.cache.own, np.int32(0), shape.max_prompt_length - 1
+    programs.read_prompt.prepare(replica.flat, own, slot, length=length)
+    programs.write_prompt.prepare(replica.flat, own, slot, _empty_prompt(own, length))
+
+
+def keep_prompts(
+    replica: Replica, shape: Shape, state: State, requests: Mapping[int, Request]
+) -> None:
+    """Remember what `admit` read for these slots: each prompt, but for its last token."""
+    for slot, request in requests.items():
+        if len(request.ids) > SHORTEST_KEPT:
+            entries = programs.read_prompt(
+                replica.flat, state.cache.own, np.int32(slot), length=shape.max_prompt_length - 1
+            )
+            replica.prompts.keep(request.ids[:-1], entries)
 
 
 def group_size(replica: Replica, shape: Shape) -> int:
@@ -88,6 +115,12 @@ def _start(
     for row, request in zip(sources, own, strict=True):
         row[: len(request.ids)] = request.ids
     slots = np.array([*requests, *[-1] * padding], np.int32)
+    known, chunk = None, 0
+    if shape.max_prompt_length > SHORTEST_KEPT:
+        known = np.zeros(size, np.int32)
+        chunk = min(replica.profile.prompt_chunk, shape.max_prompt_length)
+        for index, (slot, request) in enumerate(requests.items()):
+            known[index], state = _recall(replica, shape, state, slot, request)
     return programs.start(
         replica.flat,
         state,
@@ -96,4 +129,24 @@ def _start(
         sources,
         np.array([request.seed for request in own], np.uint32),
         np.array([request.number for request in own], np.int32),
+        known,
+        chunk=chunk,
     )
+
+
+def _recall(
+    replica: Replica, shape: Shape, state: State, slot: int, request: Request
+) -> tuple[int, State]:
+    """How many of the prompt's tokens were kept, and the state with them in the slot."""
+    known, kept = replica.prompts.find(request.ids[:-1])
+    if not known:
+        return 0, state
+    entries = _empty_prompt(state.cache.own, shape.max_prompt_length - 1)
+    for whole, part in zip(*map(jax.tree.leaves, (entries, kept)), strict=True):
+        whole[..., :known, :] = part[..., :known, :]
+    own = programs.write_prompt(replica.flat, state.cache.own, np.int32(slot), entries)
+    return known, state._replace(cache=state.cache._replace(own=own))
+
+
+def _empty_prompt(own: Any, length: int) -> Any:
+    return jax.tree.map(lambda x: np.zeros((1, *x.shape[1:-2], length, x.shape[-1]), x.dtype), own)

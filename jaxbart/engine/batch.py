@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxbart.decoding.loop import State
-from jaxbart.engine import programs
+from jaxbart.engine import admission, programs
 from jaxbart.engine.admission import admit, group_size, plan_arrays
 from jaxbart.engine.lanes import Lane
 from jaxbart.engine.requests import Request, Ticket
@@ -29,6 +29,7 @@ class SlotBatch:
         self._results_per_round = 1 if first.fixed_shape else group_size(replica, shape)
         self._slots: list[Ticket | None] = [None] * shape.slots
         self._newcomers: list[int] = []
+        self._admitted: dict[int, Request] = {}  # For the round that is running.
         self._round: programs.Progress | None = None
         self._watched: Future[None] | None = None
         flat, plan = replica.flat, plan_arrays(replica, shape, first)
@@ -40,6 +41,8 @@ class SlotBatch:
         with lane.launching():
             self._state = programs.empty_state(flat, plan, **sizes)
         self._prepare_rounds(self._state)
+        if admission.keeps_prompts(replica, shape):
+            admission.prepare_for_prompts(replica, shape, self._state)
 
     @property
     def tickets(self) -> list[Ticket]:
@@ -70,8 +73,9 @@ class SlotBatch:
 
     def _launch(self) -> None:
         self._slots = [None if x is None or x.done() else x for x in self._slots]
-        newcomers = {slot: x.request for slot in self._newcomers if (x := self._slots[slot])}
-        self._state, self._newcomers = admit(self.replica, self.shape, self._state, newcomers), []
+        self._admitted = {slot: x.request for slot in self._newcomers if (x := self._slots[slot])}
+        self._state = admit(self.replica, self.shape, self._state, self._admitted)
+        self._newcomers = []
         if not (tickets := self.tickets):
             return
         profile, enough = self.replica.profile, min(self._results_per_round, len(tickets))
@@ -87,6 +91,9 @@ class SlotBatch:
         """Wait for the round, and settle the tickets that it finished."""
         done, sequences = jax.device_get(self._round)
         self._round = self._watched = None
+        if admission.keeps_prompts(self.replica, self.shape):
+            with self.lane.launching():
+                admission.keep_prompts(self.replica, self.shape, self._state, self._admitted)
         for slot, ticket in enumerate(self._slots):
             if ticket is None:
                 continue

@@ -134,22 +134,54 @@ def start(
     sources: Int[Array, "group source"],
     seeds: UInt32[Array, " group"],
     numbers: Int[Array, " group"],
+    known: Int[Array, " group"] | None = None,
+    *,
+    chunk: int = 0,
 ) -> loop.State:
-    """Prefill the prompts and begin new searches in slots whose memories are already stored."""
+    """Prefill the prompts and begin new searches in slots whose memories are already stored.
+
+    With a `chunk`, prompts are read that many tokens at a time, after those that are `known`.
+    """
     own, memories, source_mask = state.cache
     prompt_slots, slots = plans.max_prompt_length - 1, moves.slots
+    own = jax.tree.map(lambda x: x[..., :prompt_slots, :][slots], own)
     cache = DecoderCache(
-        jax.tree.map(lambda x: jnp.zeros_like(x[..., :prompt_slots, :][slots]), own),
+        jax.tree.map(jnp.zeros_like if known is None else partial(_known_part, known, chunk), own),
         jax.tree.map(lambda x: x[slots], memories),
         sources[:, : source_mask.shape[1]] != NO_TOKEN,
     )
     with jax.named_scope("prefill"):
+        step = partial(decode, *_unflatten(flat))
         prompts = jnp.where(moves.is_real[:, None], jnp.asarray(plans.prompt), NO_TOKEN)
-        cache = loop.prefill(partial(decode, *_unflatten(flat)), cache, prompts, prompt_slots)
+        if known is None:
+            cache = loop.prefill(step, cache, prompts, prompt_slots)
+        else:
+            cache = loop.prefill_in_chunks(step, cache, prompts, known, chunk)
+            cache = cache._replace(own=jax.tree.map(lambda x: x[..., :prompt_slots, :], cache.own))
     keys = jax.vmap(jax.random.key)(seeds)
     fresh = loop.begin(plans, cache._replace(memories=None), sources, keys, numbers)
     state = _put(state._replace(cache=state.cache._replace(memories=None)), fresh, moves)
     return state._replace(cache=state.cache._replace(memories=memories))
+
+
+def _known_part(known: Int[Array, " group"], spare: int, entries: Array) -> Array:
+    """Each request's first tokens, and then zeros up to `spare` slots past the end."""
+    entries = jnp.pad(entries, [(0, 0)] * (entries.ndim - 2) + [(0, spare), (0, 0)])
+    is_known = jnp.arange(entries.shape[-2])[:, None] < known.reshape(-1, *[1] * (entries.ndim - 1))
+    return jnp.where(is_known, entries, jnp.zeros_like(entries))
+
+
+@partial(Program, is_mostly_kernels=lambda *_: True)
+def read_prompt(flat: FlatModel, own: Any, slot: Int[Array, ""], *, length: int) -> Any:
+    """A copy of the beginning of one slot's cache."""
+    return jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x[..., :length, :], slot, 1), own)
+
+
+@partial(Program, donate_argnames="own", is_mostly_kernels=lambda *_: True)
+def write_prompt(flat: FlatModel, own: Any, slot: Int[Array, ""], entries: Any) -> Any:
+    return jax.tree.map(
+        lambda x, new: lax.dynamic_update_slice_in_dim(x, new, slot, 0), own, entries
+    )
 
 
 def _has_one_sequence(state: loop.State, *_: Any) -> bool:

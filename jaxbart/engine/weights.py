@@ -12,7 +12,8 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxbart.backends.profile import Profile, profile_for
-from jaxbart.config import Config, Sharding
+from jaxbart.config import PROMPT_CACHE_MB, Config, Sharding
+from jaxbart.engine.prompts import PromptCache
 from jaxbart.engine.storage_types import compacted, is_compact, widened
 from jaxbart.errors import require_choice
 from jaxbart.host import require_unforked
@@ -68,14 +69,15 @@ class Replica:
 
     model: Transformer
     device: jax.Device
+    prompts: PromptCache
     shards: int = 1
 
     @staticmethod
-    def on(devices: list[jax.Device], model: Transformer) -> "Replica":
+    def on(devices: list[jax.Device], model: Transformer, prompts: PromptCache) -> "Replica":
         if len(devices) == 1:
-            return Replica(jax.device_put(model, devices[0]), devices[0])
+            return Replica(jax.device_put(model, devices[0]), devices[0], prompts)
         divided = place(model, lay_out(model.config, "tensor", devices))
-        return Replica(divided, devices[0], len(devices))
+        return Replica(divided, devices[0], prompts, len(devices))
 
     @property
     def config(self) -> Config:
@@ -111,7 +113,11 @@ class WeightStore:
     """A model as it runs, and its Flax module, which is checked for changes before each use."""
 
     def __init__(
-        self, model: Transformer, sharding: Sharding = "data", tensor_devices: int | None = None
+        self,
+        model: Transformer,
+        sharding: Sharding = "data",
+        tensor_devices: int | None = None,
+        prompt_cache_mb: int = PROMPT_CACHE_MB,
     ) -> None:
         require_choice("sharding", sharding, ("data", "tensor"))
         require_unforked()
@@ -122,10 +128,11 @@ class WeightStore:
         self._module: Any = None if type(model) is Transformer else model
         self._last_seen: tuple[list[Any], Any] = ([], None)
         self._replicas: dict[jax.Device, Replica] = {}
+        self.prompts = PromptCache(prompt_cache_mb)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle has the weights, and places them again."""
-        return WeightStore, (self._module or self._current, *self._placing)
+        return WeightStore, (self._module or self._current, *self._placing, self.prompts.megabytes)
 
     @property
     def module(self) -> "nn.Transformer":
@@ -150,7 +157,8 @@ class WeightStore:
                 model = Transformer(module.params, module.config) if is_stock else module
                 model = jax.tree.map(jax.numpy.asarray, model.for_inference())
                 self._current = compacted(model) if self._was_compact else model
-                self._replicas = {}
+                # Requests that are under way keep the old weights, and with them the old prompts.
+                self._replicas, self.prompts = {}, PromptCache(self.prompts.megabytes)
             return self._current
 
     def replicas(self, count: int | None = None) -> list[Replica]:
@@ -163,7 +171,7 @@ class WeightStore:
             model, groups = self.current(), self._groups[:count]
             for devices in groups:
                 if devices[0] not in self._replicas:
-                    self._replicas[devices[0]] = Replica.on(devices, model)
+                    self._replicas[devices[0]] = Replica.on(devices, model, self.prompts)
             return [self._replicas[devices[0]] for devices in groups]
 
     def _has_changed(self) -> bool:

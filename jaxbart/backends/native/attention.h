@@ -53,17 +53,17 @@ inline const float* LookUpBias(const AttentionArguments& a, int64_t head, int64_
   return reinterpret_cast<const float*>(bias);
 }
 
-// Calls attend.operator()<groups>(head, range) for each tile of one head's queries. A tile reads
-// all that any of its groups sees. So groups that see different keys, as short packed inputs do, go
-// one at a time.
+// Calls attend.operator()<groups>(head, range) for each tile of some `groups` of one head's
+// queries. A tile reads all that any of its groups sees. So groups that see different keys, as
+// short packed inputs do, go one at a time.
 void ForEachTile(const AttentionArguments& a, const std::vector<Range>& all_ranges, int64_t index,
-                 auto attend) {
+                 Range groups, auto attend) {
   static_assert(kQueryVectors == 3);
-  for (int64_t group = 0, count; group < a.groups; group += count) {
+  for (int64_t group = groups.begin, count; group < groups.end; group += count) {
     const Range* own = &all_ranges[index / a.heads * a.groups + group];
     Range range = own[0];
     int64_t needed = range.size();
-    for (count = 1; count < std::min<int64_t>(kQueryVectors, a.groups - group); ++count) {
+    for (count = 1; count < std::min<int64_t>(kQueryVectors, groups.end - group); ++count) {
       const Range wider{std::min(range.begin, own[count].begin),
                         std::max(range.end, own[count].end)};
       needed += own[count].size();
@@ -97,8 +97,13 @@ template <typename Stored>
 void Attention(const ThreadPool& pool, const AttentionArguments& a) {
   if (a.queries <= 2 * kQuartet) return AttendFew<Stored>(pool, a);  // As kernels.py decides.
   const std::vector<Range> ranges = VisibleRanges(pool, a);
-  ParallelFor(pool, a.batch * a.heads, [&](int64_t index) {
-    ForEachTile(a, ranges, index, [&]<int kVectors>(const Head& head, Range range) {
+  // The few key-value heads of one long prompt would leave threads idle, so those are divided.
+  const int64_t heads = a.batch * a.heads;
+  const int64_t size = heads >= 4 * pool.threads ? a.groups : 2 * kQueryVectors;
+  const int64_t parts = CeilDiv(a.groups, size);
+  ParallelFor(pool, heads * parts, [&](int64_t task) {
+    const Range groups{task % parts * size, std::min(a.groups, (task % parts + 1) * size)};
+    ForEachTile(a, ranges, task / parts, groups, [&]<int kVectors>(const Head& head, Range range) {
       AttendTile<kVectors>(a, ReadChunk<Stored>, head, range);
     });
   });
@@ -109,7 +114,7 @@ inline void AttentionInBytes(const ThreadPool& pool, const AttentionArguments& a
   const std::vector<Range> ranges = VisibleRanges(pool, a);
   ParallelFor(pool, a.batch * a.heads, [&](int64_t index) {
     KeyBlocks blocks(a, index);
-    ForEachTile(a, ranges, index, [&]<int kVectors>(const Head& head, Range range) {
+    ForEachTile(a, ranges, index, {0, a.groups}, [&]<int kVectors>(const Head& head, Range range) {
       AttendByteTile<kVectors>(a, blocks, head, range);
     });
   });

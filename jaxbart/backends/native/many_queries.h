@@ -37,10 +37,12 @@ void ReadChunk(const Memory& memory, const Head& head, int64_t width, Visible vi
     if constexpr (std::is_same_v<Stored, float>) {
       chunk.rows[k] = stored.Row(key);
     } else {
-      chunk.rows[k] = chunk.widened + k * width;
-      for (int64_t i = 0; i < width; i += kLanes) {
-        Store(chunk.widened + k * width + i, Load(stored.Row(key) + i) * stored.Scale(key));
-      }
+      const Stored* row = stored.Row(key);
+      const float scale = stored.Scale(key);
+      float* widened = chunk.widened + k * width;
+      chunk.rows[k] = widened;
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < width; i += kLanes) Store(widened + i, Load(row + i) * scale);
     }
   }
 }
