@@ -48,7 +48,9 @@ def race(
         for entrant in entrants:
             engine = stack.enter_context(start(entrant, work, precision))
             sizes = (1,) if work.is_single else entrant.batch_sizes
-            trials = {size: engine.run(inputs, size, **work.options).seconds for size in sizes}
+            # Only jaxbart has to meet every shape, and only a choice of sizes needs a true trial.
+            tried = inputs if entrant.worker == "jaxbart" or len(sizes) > 1 else inputs[:2]
+            trials = {size: engine.run(tried, size, **work.options).seconds for size in sizes}
             engines.append((entrant.title, engine, min(trials, key=trials.__getitem__)))
         replies = {entrant.title: list[Reply]() for entrant in entrants}
         for _ in range(rounds):

@@ -13,6 +13,7 @@ from jaxbart.errors import JaxbartError
 _CGROUP = Path("/sys/fs/cgroup")
 # In cgroups of version 2 and 1: the processor time that may be used in each period, and the period.
 _QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
+_MEMORY_FILES = ("memory.max", "memory/memory.limit_in_bytes")
 
 
 @functools.cache
@@ -46,6 +47,16 @@ def usable_cores() -> int:
 
 def physical_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+@functools.cache
+def usable_memory() -> int:
+    """The machine's bytes, or fewer if the process's container has a lower limit."""
+    memory = physical_memory()
+    for file in _MEMORY_FILES:
+        with suppress(OSError, ValueError):
+            memory = min(memory, int((_CGROUP / file).read_text()))
+    return memory
 
 
 def require_memory(needed: int, device: Any, subject: str, remedy: str) -> None:

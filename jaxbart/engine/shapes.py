@@ -14,7 +14,7 @@ from jaxbart.engine.lanes import lanes_at_least, lanes_at_most
 from jaxbart.engine.packing import LONGEST_SHARED_ROW
 from jaxbart.engine.requests import Request
 from jaxbart.engine.weights import Replica
-from jaxbart.host import physical_memory, require_memory
+from jaxbart.host import require_memory, usable_memory
 
 _SHORTEST_PROMPT = 32
 _USUAL_SOURCE = 1024
@@ -118,7 +118,7 @@ def _limits(replica: Replica, shape: Shape, request: Request) -> tuple[int, int]
     if slots is None:
         slots = _default_size(replica, shape, request)
         if profile.default_batches > 1:
-            memory = _SHARE_OF_MEMORY * physical_memory()
+            memory = _SHARE_OF_MEMORY * usable_memory()
             fitting = int(memory // (slots * _bytes_per_slot(replica, shape, request)))
             slots *= min(profile.default_batches, max(fitting, 1))
     fewest = max(_FEWEST_ROWS_PER_LANE // request.options.beams, profile.fewest_slots)

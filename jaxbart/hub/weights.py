@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -22,7 +21,7 @@ from jaxbart.engine.fingerprint import fingerprint
 from jaxbart.errors import JaxbartError
 from jaxbart.functional.int8 import RotatedMatrix
 from jaxbart.functional.params import Params
-from jaxbart.host import require_memory
+from jaxbart.host import require_memory, usable_cores
 from jaxbart.hub.family import Family, Stored
 from jaxbart.hub.large_inputs import norms_before, round_again
 from jaxbart.hub.tensors import Tensors
@@ -93,7 +92,7 @@ def build_params(
     if not cache_entry or cache.fetch(cache_entry, into=memory) is None:
         # The largest first, while the allocation is still untouched and so takes no memory.
         jobs = sorted(zip(leaves, arrays, strict=True), key=lambda job: -math.prod(job[0].shape))
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+        with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as pool:
             list(pool.map(fill, jobs))
         if cache_entry:
             threading.Thread(target=cache.keep, args=(cache_entry, memory)).start()

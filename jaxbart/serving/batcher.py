@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxbart.tasks.base.task import Task
 
-# A batch has about this many characters: enough to be efficient, and few enough to be over soon.
+# A batch has about this many characters for two cores: enough to be efficient, and soon over.
 BATCH_CHARACTERS = 8192
 _SMALLEST_INPUT = 64  # A shorter input costs as much as one of this many characters.
 
@@ -46,7 +46,8 @@ class Batcher:
     So a lone request never waits for company, and a large one takes turns with the others.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, characters: int = BATCH_CHARACTERS) -> None:
+        self._characters = characters
         self._thread = ThreadPoolExecutor(1, "batches")
         self._jobs: list[Job[Any, Any]] = []
         self._running: asyncio.Task[None] | None = None
@@ -71,7 +72,7 @@ class Batcher:
         turns = collections.deque(job for job in jobs if job.key == jobs[0].key)
         batch: Batch = []
         characters = 0
-        while turns and characters < BATCH_CHARACTERS:
+        while turns and characters < self._characters:
             job = turns.popleft()
             batch.append((job, index := job.waiting.pop()))
             characters += max(job.sizes[index], _SMALLEST_INPUT)

@@ -43,12 +43,13 @@ class Service:
     def __init__(self, runtime: Runtime, name: str, limits: Limits | None = None) -> None:
         self.name, self.limits = name, limits or Limits()
         self.runtime = runtime = _within(runtime, self.limits)
-        self._usual_batch = _USUAL_BATCH * runtime.replicas(1)[0].profile.default_batches
+        batches = runtime.replicas(1)[0].profile.default_batches
+        self._usual_batch = _USUAL_BATCH * batches
         self.metrics, self.started, self.is_ready = Metrics(), int(time.time()), False
         self.programs, self._worker = Programs(runtime, self.limits), Worker(runtime.engine)
         self.metrics.programs.set_function(lambda: len(self.programs))
         # A task cannot be paused within an input, so slow inputs have a thread of their own.
-        self._quick, self._slow = Batcher(), Batcher()
+        self._quick, self._slow = (Batcher(batches * BATCH_CHARACTERS) for _ in range(2))
         # BART fills masks by decoding, in shapes of its own, which must not stall the main engine.
         self._batched_runtime = copy.copy(runtime)
         self._batched_runtime.engine = copy.copy(runtime.engine)
