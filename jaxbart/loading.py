@@ -39,8 +39,8 @@ def load(
         module: a module with your own layers, built as it was when it was saved, into which the
             weights are loaded. It may also be a function that builds the module from the
             checkpoint's `Config`. In a reduced precision, the model runs a rounded copy of it.
-        prompt_cache_mb: the most memory for [recent prompts](../chat.md#a-conversation-is-read-once)
-            of a decoder. With 0, none is kept.
+        prompt_cache_mb: the most memory for a decoder's
+            [recent prompts](../chat.md#a-conversation-is-read-once). With 0, none is kept.
 
     Examples:
         >>> load("google-t5/t5-small").config.d_model

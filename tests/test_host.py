@@ -41,3 +41,11 @@ def test_the_affinity_mask_and_a_containers_quota_bound_the_cores(
     monkeypatch.setattr(host, "_CGROUP", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 8, 9, 10})
     assert host.usable_cores.__wrapped__() == cores
+
+
+@pytest.mark.parametrize(("limit", "memory"), [("max", 900), ("500", 500), ("1000", 900)])
+def test_a_containers_limit_bounds_the_memory(tmp_path, monkeypatch, limit, memory):
+    (tmp_path / "memory.max").write_text(f"{limit}\n")
+    monkeypatch.setattr(host, "_CGROUP", tmp_path)
+    monkeypatch.setattr(host, "physical_memory", lambda: 900)
+    assert host.usable_memory.__wrapped__() == memory

@@ -12,7 +12,7 @@ from jaxbart.decoding.options import BIASES, DECLARED, IDS, RUNS, SAMPLING
 from jaxbart.errors import JaxbartError
 from jaxbart.files.records import ReadOptions
 from jaxbart.files.rows import InputFormat
-from jaxbart.files.text import read_lines
+from jaxbart.files.text import read_lines, read_text
 
 _STOPPING_RULES = {"true": True, "false": False, "never": "never"}
 # The options whose flags take text where `Options` has ids, or a word where it has a value.
@@ -20,6 +20,9 @@ _FLAG_TYPES: dict[str, Any] = {
     "decoder_prefix": str,
     "required_phrases": list[str],
     "choices": str,
+    "regex": str,
+    "json_schema": str,
+    "stop": list[str],
     "early_stopping": Literal["true", "false", "never"],
 }
 _EXAMPLES = {IDS: "7,8", RUNS: "[[7, 8], [9]]", BIASES: "[[[7, 8], -2.5]]"}
@@ -178,6 +181,17 @@ def _parsed(flags: dict[str, Any]) -> dict[str, Any]:
             ) from None
     if "choices" in flags:
         flags["choices"] = read_lines(flags["choices"], flags.get("encoding"))
+    if "json_schema" in flags:
+        flags["json_schema"] = _read_schema(flags["json_schema"], flags.get("encoding"))
     if "early_stopping" in flags:
         flags["early_stopping"] = _STOPPING_RULES[flags["early_stopping"]]
     return flags
+
+
+def _read_schema(file: str, encoding: str | None) -> Any:
+    if file.lstrip().startswith("{"):
+        raise JaxbartError("--json-schema takes the name of a file; save the schema in one.")
+    try:
+        return json.loads(read_text(file, encoding))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise JaxbartError(f"{file} is not JSON ({error}); correct it.") from None

@@ -13,13 +13,15 @@ if TYPE_CHECKING:
     from jaxbart.decoding.loop import Rows
     from jaxbart.decoding.processors import History
     from jaxbart.decoding.sequences import Sequences, generate
+    from jaxbart.decoding.stateful import StatefulProcessor
 
-__all__ = ["History", "Options", "Rows", "Sequences", "generate"]
+__all__ = ["History", "Options", "Rows", "Sequences", "StatefulProcessor", "generate"]
 
 _MODULES = {
     "History": "processors",
     "Rows": "loop",
     "Sequences": "sequences",
+    "StatefulProcessor": "stateful",
     "generate": "sequences",
 }
 

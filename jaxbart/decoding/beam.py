@@ -60,7 +60,7 @@ def _continuations(
     parents, tokens = best // tokens.shape[-1], tokens.ravel()[best]
     log_probs = logits[parents, tokens] - normalizer[parents]
     grown = search.running.take(parents)
-    return grown.append(search.length, tokens, log_probs, totals.ravel()[best]), parents
+    return grown.append(plan, search.length, tokens, log_probs, totals.ravel()[best]), parents
 
 
 def _with_phrase_tokens(
@@ -94,6 +94,7 @@ def _with_phrase_tokens(
 def _select(plan: Plan, search: Search, candidates: Hypotheses) -> tuple[Search, Parents]:
     """Sort candidates into finished and running ones. Returns the indices of the running too."""
     ended = ends_sequence(plan, search, candidates.tokens[:, search.length])
+    ended |= candidates.have_stopped(plan)
     places, length = jnp.arange(len(ended)), search.length + 1
 
     scores = jnp.where(ended, -jnp.inf, candidates.scores)

@@ -34,6 +34,7 @@ UNSUPPORTED: dict[str, Any] = {
 # `transformers` 4 wrote its own default into many checkpoints, whose authors never chose it.
 _PLACEHOLDER_MAX_LENGTH = 20
 _BEAMS_FOR_PHRASES = 4
+_TOKENS_FOR_A_PATTERN = 256
 _GROUPING = ("num_beam_groups", "diversity_penalty")
 _BEAM_RANKING = ("length_penalty", "length_alpha", "early_stopping")
 MAXIMA, MINIMA = ("max_length", "max_new_tokens"), ("min_length", "min_new_tokens")
@@ -42,7 +43,10 @@ _RIVALS = (MAXIMA, MINIMA, ("length_penalty", "length_alpha"))
 
 
 def resolve_options(
-    inherited: Mapping[str, Any], requested: Mapping[str, Any], window: int | None = None
+    inherited: Mapping[str, Any],
+    requested: Mapping[str, Any],
+    window: int | None = None,
+    positions: int = 2**30,
 ) -> Options:
     """What was `requested` wins, and None unsets an option.
 
@@ -54,6 +58,7 @@ def resolve_options(
         requested: the caller's options.
         window: the positions of a model that ends its outputs by itself. If nothing sets a
             maximum length, it may use them all to reach its EOS.
+        positions: of any model. A pattern's default length leaves half of them to the prompt.
     """
     for name in requested.keys() - SUPPORTED - UNSUPPORTED.keys():
         raise JaxbartError(
@@ -75,6 +80,8 @@ def resolve_options(
         raise JaxbartError("The model names no start token; pass decoder_start_token_id.")
     if window and is_unlimited(merged, requested) and "eos_token_id" in merged:
         merged["max_length"] = window
+    elif _has_pattern(merged) and is_unlimited(merged, requested):
+        merged["max_new_tokens"] = min(_TOKENS_FOR_A_PATTERN, positions // 2)
     if has_items(merged.get("required_phrases")) and "num_beams" not in asked:
         merged["num_beams"] = max(merged.get("num_beams", 1), _BEAMS_FOR_PHRASES)
     if "choices" in merged:
@@ -136,7 +143,13 @@ def _pointless(merged: Mapping[str, Any], asked: set[str]) -> set[str]:
         pointless.add("num_return_sequences")
     if "choices" in merged:  # The checkpoint's defaults for free text would rule out some choices.
         pointless.update([*MINIMA, *MAXIMA, *_BEAM_RANKING, *_REPEATS])
+    if _has_pattern(merged):  # JSON must repeat its marks, and a forced end would not be valid.
+        pointless.update([*MINIMA, *_REPEATS, "forced_eos_token_id"])
     return pointless
+
+
+def _has_pattern(options: Mapping[str, Any]) -> bool:
+    return "regex" in options or "json_schema" in options
 
 
 def _for_choices(merged: dict[str, Any], asked: set[str]) -> dict[str, Any]:

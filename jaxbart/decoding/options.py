@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from jaxbart.errors import JaxbartError, is_integer, is_list_of, is_number, require
 
 if TYPE_CHECKING:
+    from jaxbart.decoding.automaton import Automaton
     from jaxbart.decoding.choices import Choices
 
 MOST_BEAMS = 1024
@@ -21,6 +22,7 @@ _HUGE = 2**30
 
 # The groups of options, as the command line's help names them.
 LENGTH, BEAMS, SAMPLING, TOKENS = "Length", "Beam search", "Sampling", "Constraints on tokens"
+FORMS = ("choices", "regex", "json_schema")  # Each says what the whole output may be.
 Runs = Sequence[Sequence[int]]
 
 
@@ -97,6 +99,12 @@ def _frozen_choices(value: Any) -> "Choices":
     return value if isinstance(value, Choices) else Choices(list(map(as_ids, value)))
 
 
+def _is_automaton(value: Any) -> bool:
+    from jaxbart.decoding.automaton import Automaton
+
+    return isinstance(value, Automaton)
+
+
 def _whole(lowest: int, highest: int = _HUGE) -> Rule:
     expected = f"a whole number from {lowest} to {highest:,}"
     return Rule(expected, lambda value: is_integer(value) and lowest <= value <= highest)
@@ -133,6 +141,7 @@ _CHOICES = Rule(
     _frozen_choices,
     lambda choices: [choices.largest_id],
 )
+_AUTOMATON = Rule("made by `Model.options`, which has the vocabulary", _is_automaton)
 
 
 def _option(default: Any, rule: Rule, group: str, help: str | None = None) -> Any:
@@ -157,6 +166,9 @@ class Options:
     max_length: int | None = _option(None, _whole(2), LENGTH, "Counts the start token.")
     min_new_tokens: int | None = _option(None, _whole(0), LENGTH, "Counts generated tokens.")
     max_new_tokens: int | None = _option(None, _whole(1), LENGTH, "Counts generated tokens.")
+    stop: "Automaton | None" = _option(
+        None, _AUTOMATON, LENGTH, "Text that ends the output; repeat."
+    )
 
     num_beams: int = _option(1, _BEAM_COUNT, BEAMS, "1 is greedy decoding.")
     num_return_sequences: int = _option(1, _BEAM_COUNT, BEAMS, "Beams or samples to print.")
@@ -187,6 +199,10 @@ class Options:
     phrases_in_order: bool = _option(False, _BOOL, TOKENS, "They must come in the order given.")
     choices: "Runs | Choices | None" = _option(
         None, _CHOICES, TOKENS, "A file with a line for each output that is allowed."
+    )
+    regex: "Automaton | None" = _option(None, _AUTOMATON, TOKENS, "A pattern for the whole output.")
+    json_schema: "Automaton | None" = _option(
+        None, _AUTOMATON, TOKENS, "A file with a JSON Schema for the output."
     )
     repetition_penalty: float = _option(
         1.0, _number("above 0", lambda x: x > 0), TOKENS, "Above 1 discourages repeats."
@@ -264,6 +280,19 @@ class Options:
         return self.choices  # type: ignore[return-value]
 
     @property
+    def pattern(self) -> "Automaton | None":
+        """What the output must match: the `regex` or the `json_schema`."""
+        return self.regex or self.json_schema
+
+    @property
+    def automata(self) -> list["Automaton"]:
+        return [automaton for automaton in (self.pattern, self.stop) if automaton]
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        return self.stop.stops if self.stop else ()
+
+    @property
     def forces_bos(self) -> bool:
         """Whether the first generated token is forced. After a `decoder_prefix` it is not."""
         return self.forced_bos_token_id is not None and not self.decoder_prefix
@@ -283,6 +312,13 @@ class Options:
                     f"{name} holds the id {max(ids)}, outside the model's vocabulary; "
                     f"use ids from 0 to {vocab_size - 1}."
                 )
+        if any(len(automaton.column_of) != vocab_size for automaton in self.automata):
+            raise JaxbartError("These options are for another vocabulary; use this model's own.")
+        if self.pattern and self.pattern.column_of[list(as_ids(self.eos_token_id))].any():
+            raise JaxbartError(
+                "An eos_token_id has text of its own, which the pattern may not allow; use only "
+                "special tokens as EOS."
+            )
         prompt_length = prompt_length or len(self.prompt)
         longest = self.upper_bound.given(prompt_length)
         if longest <= prompt_length:
@@ -323,8 +359,10 @@ class Options:
 
     def _check_constraints(self) -> None:
         phrases, ends = self.required_phrases, set(as_ids(self.eos_token_id))
-        if self.trie and not ends:
-            raise JaxbartError("choices need a token that ends the output; set eos_token_id.")
+        if len(forms := [name for name in FORMS if getattr(self, name)]) > 1:
+            raise JaxbartError(f"{forms[0]} and {forms[1]} both describe the output; give one.")
+        if forms and not ends:
+            raise JaxbartError(f"With {forms[0]}, a token must end the output; set eos_token_id.")
         if self.trie and not ends.isdisjoint(self.trie.ids):
             raise JaxbartError("One of the choices holds the EOS token; remove that token.")
         if not phrases:
@@ -343,10 +381,11 @@ class Options:
 
     def check_can_require_phrases(self) -> None:
         """Raise unless this is a search that can place required phrases."""
-        if self.num_beams == 1 or self.do_sample or self.num_beam_groups > 1 or self.trie:
+        is_bound = self.trie or self.pattern or self.stop_strings
+        if self.num_beams == 1 or self.do_sample or self.num_beam_groups > 1 or is_bound:
             raise JaxbartError(
                 "required_phrases need a plain beam search; set num_beams to 2 or more, and leave "
-                "out do_sample, num_beam_groups, choices and streaming."
+                "out do_sample, num_beam_groups, choices, regex, json_schema, stop and streaming."
             )
 
     def _check_lengths(self) -> None:

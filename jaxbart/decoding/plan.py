@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array, Int
 
+from jaxbart.decoding.chain import processors_for
 from jaxbart.decoding.options import Bound, Options, as_ids
 from jaxbart.decoding.phrases import Phrases
-from jaxbart.decoding.processors import NO_TOKEN, Processor, processors_for, pytree, static
+from jaxbart.decoding.processors import NO_TOKEN, Processor, pytree, static
+from jaxbart.decoding.stateful import KeepsState
 
 _CAPACITY_STEP = 32
 
@@ -22,7 +24,7 @@ class Plan:
     pad_id: int
     max_length: Any  # A `Bound`, until `resolve_bounds` has an input's prompt.
     give_up_at: Any  # Another `Bound`. A search that is still going at this length has no result.
-    processors: tuple[Processor, ...]
+    processors: tuple[Processor | KeepsState, ...]
     # A finished beam's score is divided by ((offset + length) / (offset + 1)) ** exponent.
     length_offset: float
     length_exponent: float
@@ -38,6 +40,10 @@ class Plan:
     is_beam_search: bool = static()
     do_sample: bool = static()
     early_stopping: bool | str = static()
+
+    @property
+    def stateful(self) -> list[KeepsState]:
+        return [x for x in self.processors if isinstance(x, KeepsState)]
 
     @property
     def max_prompt_length(self) -> int:

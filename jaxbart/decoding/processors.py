@@ -5,7 +5,7 @@ Those here are pytrees, so their numbers are traced and changing one compiles no
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, dataclass_transform
 
@@ -15,9 +15,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxbart.decoding.choices import END
 from jaxbart.decoding.cutoff import keep_best
-from jaxbart.decoding.options import Bound, Options, as_ids
+from jaxbart.decoding.options import Bound
 
 NO_TOKEN = -1
 Scores = Float[Array, " vocab"]
@@ -162,40 +161,6 @@ class PenalizeChosen:
 
 
 @pytree
-class KeepToChoices:
-    """Allow only tokens that continue one of the choices, and EOS only after a whole one.
-
-    `tokens`, `first_child` and `most_children` are those of `Choices`.
-    """
-
-    tokens: Int[np.ndarray, " node"]
-    first_child: Int[np.ndarray, " node"]
-    eos_ids: Int[np.ndarray, " id"]
-    prompt_length: Any
-    forces_bos: bool
-    most_children: int = static()
-
-    def __call__(self, scores: Scores, history: History) -> Scores:
-        first_child, nowhere = jnp.asarray(self.first_child), len(scores)
-
-        def children(node: Array) -> Int[Array, " child"]:
-            first, end = first_child[node], first_child[node + 1]
-            tokens = lax.dynamic_slice_in_dim(self.tokens, first, self.most_children)
-            return jnp.where(jnp.arange(self.most_children) < end - first, tokens, nowhere)
-
-        def descend(place: Array, node: Array) -> Array:
-            child = (children(node) == history.tokens[place]).argmax()
-            return first_child[node] + child.astype(jnp.int32)
-
-        start = jnp.maximum(self.prompt_length, 1 + self.forces_bos).astype(jnp.int32)
-        next_tokens = children(lax.fori_loop(start, history.length, descend, jnp.int32(0)))
-        ends = jnp.where(next_tokens[0] == END, self.eos_ids, nowhere)
-        allowed = jnp.concatenate([jnp.where(next_tokens == END, nowhere, next_tokens), ends])
-        kept = scores.at[allowed].get(mode="clip")
-        return jnp.full_like(scores, -jnp.inf).at[allowed].set(kept, mode="drop")
-
-
-@pytree
 class BanUntil:
     """Ban `ids` while the sequence is shorter than `length`."""
 
@@ -302,57 +267,6 @@ class Renormalize:
         return jax.nn.log_softmax(scores)
 
 
-def processors_for(options: Options) -> tuple[Processor, ...]:
-    """The processors that `options` call for, in the order that `transformers` applies them.
-
-    The common ones with a number are there even if it changes nothing, so that one program serves
-    all requests.
-    """
-    eos, forced_eos = as_ids(options.eos_token_id), as_ids(options.forced_eos_token_id)
-    words = [word for word in options.bad_words_ids if not (len(word) == 1 and word[0] in eos)]
-    first_token = as_ids(options.forced_bos_token_id)
-    own_size, source_size = options.no_repeat_ngram_size, options.encoder_no_repeat_ngram_size
-    last_place = options.upper_bound._replace(tokens=options.upper_bound.tokens - 1)
-    biased, biases = ([pair[i] for pair in options.sequence_bias] for i in (0, 1))
-    candidates: list[tuple[object, Any]] = [
-        (biased, BiasWords(_align_right(biased), np.array(biases, np.float32))),
-        (True, PenalizeRepeats(float(options.repetition_penalty))),
-        (own_size, BlockNgrams(own_size, of_source=False)),
-        (source_size, BlockNgrams(source_size, of_source=True)),
-        (words, BanWords(_align_right(words))),
-        (eos, BanUntil(np.array(eos, np.int32), options.lower_bound)),
-        (options.trie, _keep_to_choices(options)),
-        (first_token, ForceAt(np.array(first_token, np.int32), 1)),
-        (forced_eos, ForceAt(np.array(forced_eos, np.int32), last_place)),
-        (options.suppress_tokens, BanWords(_align_right([[x] for x in options.suppress_tokens]))),
-        *((True, _as_pytree(function)) for function in options.logits_processor),
-        *((True, processor) for processor in _sampling_filters(options)),
-        (options.renormalize_logits, Renormalize()),
-    ]
-    return tuple(processor for wanted, processor in candidates if wanted)
-
-
-def _keep_to_choices(options: Options) -> KeepToChoices | None:
-    if (trie := options.trie) is None:
-        return None
-    eos, prompt = np.array(as_ids(options.eos_token_id), np.int32), Bound(0, after_prompt=True)
-    forces_bos = options.forced_bos_token_id is not None
-    return KeepToChoices(trie.tokens, trie.first_child, eos, prompt, forces_bos, trie.most_children)
-
-
-def _sampling_filters(options: Options) -> list[Processor]:
-    if not options.do_sample:
-        return []
-    fewest = 1 if options.num_beams == 1 else max(2, 1 + len(as_ids(options.eos_token_id)))
-    by_mass: list[Processor] = [TopP(float(options.top_p)), MinP(float(options.min_p))]
-    return [
-        Temperature(1.0 * options.temperature, may_shift=options.num_beams == 1),
-        TopK(options.top_k and max(options.top_k, fewest)),
-        *(KeepAtLeast(x, fewest) if fewest > 1 else x for x in by_mass),
-        *([Typical(float(options.typical_p), fewest)] if options.typical_p < 1 else []),
-    ]
-
-
 def resolve_bounds[Tree](tree: Tree, prompt_length: Array | int) -> Tree:
     """Replace each `Bound` by the length that it means for one input."""
 
@@ -362,12 +276,3 @@ def resolve_bounds[Tree](tree: Tree, prompt_length: Array | int) -> Tree:
     return jax.tree.map(
         lambda x: x.given(prompt_length) if is_bound(x) else x, tree, is_leaf=is_bound
     )
-
-
-def _align_right(words: Sequence[Any]) -> np.ndarray:
-    width = max(map(len, words), default=0)
-    return np.array([[NO_TOKEN] * (width - len(word)) + list(word) for word in words], np.int32)
-
-
-def _as_pytree(function: Processor) -> Processor:
-    return jax.tree_util.Partial(function) if jax.tree_util.all_leaves([function]) else function

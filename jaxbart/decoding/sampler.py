@@ -37,10 +37,10 @@ def extend_samples(
     tokens = tokens.astype(jnp.int32)
     beams = jnp.arange(plan.beams, dtype=jnp.int32)
     log_probs = logits[beams, tokens] - operations.log_sum_exp(logits)
-    grown = search.running.append(search.length, tokens, log_probs, search.running.scores)
+    grown = search.running.append(plan, search.length, tokens, log_probs, search.running.scores)
 
     chose = search.live & (scores[beams, tokens] > -jnp.inf)  # Processors may have banned all.
-    ended = chose & ends_sequence(plan, search, tokens)
+    ended = chose & (ends_sequence(plan, search, tokens) | grown.have_stopped(plan))
     finished: Hypotheses = jax.tree.map(
         lambda new, old: jax.vmap(jnp.where)(ended, new, old), grown, search.finished
     )

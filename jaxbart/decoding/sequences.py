@@ -30,7 +30,7 @@ class Sequences(NamedTuple):
         tokens: the generated ids, padded with `pad_token_id`.
         lengths: the number of generated ids; 0 if the options banned every token.
         log_probs: the model's own log-probability of each token; 0 after the end.
-        ended: whether the last token is an EOS.
+        ended: whether the last token is an EOS, or completes a stop string.
 
     Examples:
         >>> model = jaxbart.from_config(tiny)
@@ -63,11 +63,12 @@ def read_sequences(state: State) -> Sequences:
     tokens = jax.vmap(generated)(hypotheses.tokens, search.prompt_length)
     log_probs = jax.vmap(generated)(hypotheses.log_probs, search.prompt_length)
     present = (tokens != NO_TOKEN) & (hypotheses.scores[:, : plan.returned, None] > -jnp.inf)
+    has_eos = (present & (tokens[..., None] == plan.eos_ids[:, None, None]).any(-1)).any(-1)
     return Sequences(
         tokens=jnp.where(present, tokens, jnp.reshape(plan.pad_id, (-1, 1, 1))),
         lengths=present.sum(-1),
         log_probs=jnp.where(present, log_probs, 0),
-        ended=(present & (tokens[..., None] == plan.eos_ids[:, None, None]).any(-1)).any(-1),
+        ended=has_eos | (present.any(-1) & hypotheses.have_stopped(plan)[:, : plan.returned]),
     )
 
 

@@ -178,10 +178,11 @@ def _output_length(request: Request) -> int:
 
 
 def _bytes_per_slot(replica: Replica, shape: Shape, request: Request) -> int:
-    """What its caches and logits take on one device."""
+    """What its caches, logits and automata take on one device."""
     config, itemsize = replica.config, 4 if replica.model.precision == "float32" else 2
     plan = shape.plan(replica, request)
     cached = (
         (plan.slots + shape.max_source_length) * config.stack("decoder").cached_per_token * itemsize
     )
-    return cached // replica.shards + plan.beams * plan.depth * config.vocab_size * 4
+    automata = sum(automaton.nbytes for automaton in request.options.automata)
+    return cached // replica.shards + plan.beams * plan.depth * config.vocab_size * 4 + automata

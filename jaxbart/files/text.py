@@ -148,6 +148,12 @@ def running_lines(file: IO[str], name: str) -> Iterator[tuple[int, str]]:
         yield held[0], tidied("".join([held[1], *blank]))
 
 
+def read_text(path: str, encoding: str | None = None) -> str:
+    name = display_name(path)
+    with open_bytes(path) as raw, as_text(raw, name, encoding) as file:
+        return whole_text(file, name)
+
+
 def read_lines(path: str, encoding: str | None = None) -> list[str]:
     """A small file's lines that are not blank, without the white space around them."""
     name = display_name(path)

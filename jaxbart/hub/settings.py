@@ -110,8 +110,13 @@ def write_settings(folder: Path, settings: Settings) -> None:
         write_json(folder / "generation_config.json", dict(sorted(settings.options.items())))
 
 
+# `transformers` gives a checkpoint's keys of these names no meaning.
+_ONLY_ASKED = {"stop", "regex", "json_schema"}
+
+
 def _options(stored: dict[str, Any]) -> dict[str, Any]:
-    options = {name: stored[name] for name in (SUPPORTED | UNSUPPORTED.keys()) & stored.keys()}
+    known = (SUPPORTED | UNSUPPORTED.keys()) - _ONLY_ASKED
+    options = {name: stored[name] for name in known & stored.keys()}
     if stored.get("force_bos_token_to_be_generated") and options.get("forced_bos_token_id") is None:
         options["forced_bos_token_id"] = stored.get("bos_token_id", 0)
     if is_integer(pad := options.get("pad_token_id", 0)) and pad < 0:  # Some Llamas mean "none".

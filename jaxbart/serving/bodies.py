@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, FailFast, Field, model_validator
 
 from jaxbart.decoding.options import MOST_PHRASES, SAMPLING_FILTERS
+from jaxbart.structured.stops import LONGEST_STOP, MOST_STOPS
 
 SAMPLING_OPTIONS = set(SAMPLING_FILTERS)
 MOST_ENTRIES = 1000  # Of choices, biases or a glossary, so that options are quick to read.
@@ -15,6 +16,8 @@ _MOST_FIELDS = 64
 type ListOf[T] = Annotated[list[T], FailFast()]
 type OneOrMore[T] = T | ListOf[T]
 type Entry = Annotated[str, Field(max_length=256)]
+type StopString = Annotated[str, Field(min_length=1, max_length=LONGEST_STOP)]
+type StopStrings = Annotated[list[StopString], Field(max_length=MOST_STOPS)]
 
 
 class Body(BaseModel):

@@ -1,14 +1,12 @@
-"""One generated sequence as clients see it: token by token, and cut at a stop string."""
+"""One generated sequence as clients see it: token by token."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
-from jaxbart.serving.stops import Stops
-from jaxbart.tasks.generating.results import Result
+from jaxbart.hub.checkpoint import require_tokenizer
+from jaxbart.tasks.generating.results import FinishReason, Result
+from jaxbart.tasks.generation import Generation
 from jaxbart.tokenize.tokenizer import Tokenizer
-
-FinishReason = Literal["eos", "length", "stop"]
 
 
 @dataclass
@@ -24,11 +22,11 @@ class Token:
 
 
 class Choice:
-    """It grows with `extend`, until `finish` is called or a stop string is found."""
+    """It grows with `extend`, until `finish` is called."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt_ids: list[int], stops: Sequence[str]) -> None:
+    def __init__(self, generation: Generation, prompt_ids: list[int]) -> None:
         self.prompt_ids, self.prompt_tokens, self.tokens = prompt_ids, list[Token](), list[Token]()
-        self._tokenizer, self._stops = tokenizer, Stops(stops)
+        self._generation, self._tokenizer = generation, require_tokenizer(generation.tokenizer)
 
     @property
     def text(self) -> str:
@@ -39,33 +37,30 @@ class Choice:
         return (self.tokens and self.tokens[-1].finish_reason) or "length"
 
     @property
-    def is_stopped(self) -> bool:
-        return self._stops.is_found
-
-    @property
     def mean_log_prob(self) -> float:
         return sum(token.log_prob or 0 for token in self.tokens) / max(len(self.tokens), 1)
 
     def extend(self, ids: Sequence[int], log_probs: Sequence[float]) -> None:
         """Take the sequence as far as it has been generated."""
-        self._add(tokens_of(self._tokenizer, ids, log_probs, len(self.tokens), is_whole=False))
+        self._add(ids, tokens_of(self._tokenizer, ids, log_probs, len(self.tokens), is_whole=False))
 
     def finish(self, result: Result) -> None:
         tokens = tokens_of(self._tokenizer, result.tokens, result.log_probs, len(self.tokens))
-        tokens[-1].finish_reason = result.finish_reason
-        if not self.tokens and "".join(token.text for token in tokens) != result.text:
+        if self._generation.options.trie and "".join(x.text for x in tokens) != result.text:
             # One of `choices` comes back as it was written, however its tokens spell it.
             for token in tokens:
                 token.text = result.text if token is tokens[0] else ""
-        self._add(tokens)
+        *earlier, last = tokens
+        self._add(result.tokens, earlier)
+        last.shown, last.finish_reason = result.text[len(self.text) :], result.finish_reason
+        self.tokens.append(last)
 
-    def _add(self, tokens: list[Token]) -> None:
+    def _add(self, ids: Sequence[int], tokens: list[Token]) -> None:
+        shown = len(self.text)
         for token in tokens:
-            token.shown = self._stops.feed(token.text, is_last=token.finish_reason is not None)
             self.tokens.append(token)
-            if self.is_stopped:
-                token.finish_reason = "stop"
-                return
+            token.shown = self._generation.settled_text(ids[: len(self.tokens)])[shown:]
+            shown += len(token.shown)
 
 
 def tokens_of(

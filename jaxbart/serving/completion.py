@@ -13,10 +13,11 @@ from jaxbart.errors import JaxbartError
 from jaxbart.serving.choices import Choice, Token, lone_tokens, tokens_of
 from jaxbart.serving.limits import require_at_most
 from jaxbart.serving.service import Service
-from jaxbart.serving.threads import in_thread
+from jaxbart.serving.threads import in_patterns_thread, in_thread
 from jaxbart.serving.top_tokens import Prediction, TopTokens
 from jaxbart.tasks.base.sources import Source
 from jaxbart.tasks.chat import reply_limit
+from jaxbart.tasks.generating.automata import as_automata
 from jaxbart.tasks.generating.rounds import with_limit
 from jaxbart.tasks.generation import Generation, Streaming
 
@@ -27,7 +28,6 @@ Update = tuple[int, Choice, Token]  # A choice's index, the choice, and its next
 class Wanted:
     """What a request asks for besides its decoding options."""
 
-    stops: Sequence[str] = ()
     choices: int = 1  # For each prompt.
     best_of: int | None = None  # Generate this many, and keep the likeliest.
     stream: bool = False
@@ -43,13 +43,21 @@ class Wanted:
 
 
 class Completion:
-    """Call `prepare`, which refuses all that can be refused, and then `run` or `stream`."""
+    """Get one from `new`, call `prepare`, which refuses all it can, and then `run` or `stream`."""
+
+    @staticmethod
+    async def new(service: Service, options: dict[str, Any], wanted: Wanted) -> "Completion":
+        has_pattern = "regex" in options or "json_schema" in options
+        return await (in_patterns_thread if has_pattern else in_thread)(
+            Completion, service, options, wanted
+        )
 
     def __init__(self, service: Service, options: dict[str, Any], wanted: Wanted) -> None:
         self._service, self._runtime, self._wanted = service, service.runtime, wanted
         self._count = wanted.best_of or wanted.choices
         if self._count < wanted.choices:
             raise JaxbartError("best_of must be at least n; raise it, or leave it out.")
+        options = options | as_automata(self._runtime, options)
         kind = Streaming if wanted.stream else Generation
         beams = kind(self._runtime, **options).options.num_beams
         if beams < self._count and options.get("num_beams", 1) == 1:
@@ -79,11 +87,9 @@ class Completion:
 
     async def run(self, report: Callable[[Update], None] | None = None) -> list[Choice]:
         """Each prompt's choices, best first with `best_of`. `report` is told of each new token."""
-        tokenizer, wanted = self._runtime.tokenizer, self._wanted
-        if not self._runtime.config.has_encoder:
-            tokenizer = tokenizer.continuing()
+        wanted = self._wanted
         choices = [
-            Choice(tokenizer, ids, wanted.stops) for ids in self.prompts for _ in range(self._count)
+            Choice(self._generation, ids) for ids in self.prompts for _ in range(self._count)
         ]
         step = self._count if self._is_beam_search else 1
         requests = [self._request(x.prompt_ids, n) for n, x in enumerate(choices[::step])]
@@ -122,6 +128,8 @@ class Completion:
         is_free = self._is_unlimited and not (
             self._runtime.config.has_encoder or request.options.trie
         )
+        if is_free and request.options.pattern:  # Its own default length may be past the server's.
+            tokens = tokens or self._service.limits.new_tokens
         if not (tokens and is_free):
             return request
         limit = reply_limit(self._runtime, prompt, {}, min(tokens, self._service.limits.new_tokens))
@@ -147,21 +155,17 @@ class Completion:
                     report((request.number, first, token))
                 reported = len(first.tokens)
 
-        def watch(ticket: Ticket) -> bool:
+        def watch(ticket: Ticket) -> None:
             # The engine's thread sets the tokens last, so they are read first.
             first.extend(ticket.tokens, ticket.log_probs)
             report_new_tokens()
-            return first.is_stopped
 
-        # Which beam wins is known only at the end, so a beam search is cut at a stop afterwards.
-        is_watched = (report or self._wanted.stops) and not self._is_beam_search
-        is_watched = is_watched and not request.options.trie  # A choice's text is known at its end.
-        if best := await self._service.decode(
-            self._generation, request, watch if is_watched else None
-        ):
-            for choice, result in zip(choices, (best, *best.alternatives), strict=False):
-                await in_thread(choice.finish, result)
-            report_new_tokens()
+        # Which beam wins, and a choice's text, are known only at the end.
+        is_watched = report and not (self._is_beam_search or request.options.trie)
+        best = await self._service.decode(self._generation, request, watch if is_watched else None)
+        for choice, result in zip(choices, (best, *best.alternatives), strict=False):
+            await in_thread(choice.finish, result)
+        report_new_tokens()
 
     async def _score(self, choices: list[Choice]) -> None:
         """Give tokens their likeliest alternatives, and prompts their tokens."""

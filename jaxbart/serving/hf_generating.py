@@ -10,14 +10,21 @@ from starlette.responses import Response
 
 from jaxbart.decoding.defaults import MAXIMA
 from jaxbart.errors import JaxbartError
-from jaxbart.serving.bodies import MOST_ENTRIES, Body, Decoding, Entry, OneOrMore, as_list
+from jaxbart.serving.bodies import (
+    MOST_ENTRIES,
+    Body,
+    Decoding,
+    Entry,
+    OneOrMore,
+    StopStrings,
+    as_list,
+)
 from jaxbart.serving.choices import Choice, Token
 from jaxbart.serving.completion import Completion, Wanted
 from jaxbart.serving.limits import TEXT_GENERATION_TOKENS, require_at_most
 from jaxbart.serving.penalties import penalty_options
 from jaxbart.serving.responses import event_stream, json_response
 from jaxbart.serving.service import Served
-from jaxbart.serving.stops import StopStrings
 from jaxbart.serving.threads import in_thread
 from jaxbart.serving.top_tokens import MOST_TOP_TOKENS
 from jaxbart.tasks.base.sources import Long
@@ -70,16 +77,28 @@ class TranslationBody(Body):
     parameters: TranslationParameters = TranslationParameters()
 
 
+class Grammar(Body):
+    type: Literal["json", "regex"]
+    value: str | dict[str, Any]
+
+
 class TextGenerationParameters(Decoding):
     details: bool = False
     decoder_input_details: bool = False
     top_n_tokens: int = Field(default=0, ge=0, le=MOST_TOP_TOKENS)
     return_full_text: bool = False
     stop: StopStrings | None = None
+    grammar: Grammar | None = None
     best_of: int = Field(default=1, ge=1)
     frequency_penalty: float = Field(default=0, ge=-2, le=2)
     truncate: int | None = Field(default=None, ge=1)
     watermark: Literal[False] = False  # Clients send it unasked.
+
+    def options(self) -> dict[str, Any]:
+        options = super().options() | self.settings(stop="stop")
+        if grammar := self.grammar:
+            options["regex" if grammar.type == "regex" else "json_schema"] = grammar.value
+        return options
 
     def asks_for_sampling(self) -> bool | None:
         """As in TGI, whose clients send `do_sample=False` unasked: an active filter outranks it."""
@@ -133,7 +152,6 @@ async def text_generation(body: TextGenerationBody, service: Served) -> Response
     if body.stream and len(texts) > 1:
         raise JaxbartError("A stream follows one input; send the others on their own.")
     wanted = Wanted(
-        stops=parameters.stop or (),
         best_of=parameters.best_of if parameters.best_of > 1 else None,
         stream=body.stream,
         top_tokens=parameters.top_n_tokens,
@@ -143,7 +161,7 @@ async def text_generation(body: TextGenerationBody, service: Served) -> Response
     )
     vocab_size = service.runtime.config.vocab_size
     penalties = penalty_options(vocab_size, parameters.frequency_penalty, 0, {})
-    completion = await in_thread(Completion, service, parameters.options() | penalties, wanted)
+    completion = await Completion.new(service, parameters.options() | penalties, wanted)
     await completion.prepare(texts, "inputs")
     openings = [text if parameters.return_full_text else "" for text in texts]
     if body.stream:

@@ -15,18 +15,18 @@ from pydantic import Field
 from starlette.responses import Response
 
 from jaxbart.errors import JaxbartError
-from jaxbart.serving.bodies import Body, Decoding, ListOf, OneOrMore, as_list
-from jaxbart.serving.choices import FinishReason, Token
+from jaxbart.serving.bodies import Body, Decoding, ListOf, OneOrMore, StopString, StopStrings
+from jaxbart.serving.choices import Token
 from jaxbart.serving.completion import Completion, Wanted
 from jaxbart.serving.embeddings import embed
 from jaxbart.serving.limits import Refusal
 from jaxbart.serving.penalties import MOST_BIASES, penalty_options
 from jaxbart.serving.responses import event_stream, json_response
 from jaxbart.serving.service import Served, Service
-from jaxbart.serving.stops import StopString, StopStrings
 from jaxbart.serving.threads import in_thread
 from jaxbart.serving.top_tokens import MOST_TOP_TOKENS
 from jaxbart.tasks.base.sources import Source
+from jaxbart.tasks.generating.results import FinishReason
 
 router = APIRouter(tags=["OpenAI"])
 type TextsOrIds = OneOrMore[str] | OneOrMore[ListOf[int]]
@@ -49,6 +49,8 @@ class Generating(Decoding):
     presence_penalty: float = Field(default=0, ge=-2, le=2)
     logit_bias: dict[str, Bias] = Field(default={}, max_length=MOST_BIASES)
     stop: StopString | StopStrings | None = None
+    regex: str | None = None
+    json_schema: dict[str, Any] | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     user: str | None = None
@@ -60,10 +62,11 @@ class Generating(Decoding):
             raise JaxbartError(f"{' and '.join(limits)} are one limit; give only one.")
         penalties = (self.frequency_penalty, self.presence_penalty, self.logit_bias)
         options = self.options() | penalty_options(service.runtime.config.vocab_size, *penalties)
+        options |= self.settings(stop="stop", regex="regex", json_schema="json_schema")
         return options | ({"max_new_tokens": max(limits.values())} if limits else {})
 
     def wanted(self) -> Wanted:
-        return Wanted(stops=as_list(self.stop), choices=self.n, stream=self.stream)
+        return Wanted(choices=self.n, stream=self.stream)
 
 
 class CompletionBody(Generating):
@@ -116,7 +119,7 @@ async def completions(body: CompletionBody, service: Served) -> Response:
     """`generate` from each prompt, with the checkpoint's value for any option that is left out."""
     require_served(service, body.model)
     runtime, prompts = service.runtime, _inputs(body.prompt)
-    completion = await in_thread(Completion, service, body.options_for(service), body.wanted())
+    completion = await Completion.new(service, body.options_for(service), body.wanted())
     await completion.prepare(prompts, "prompt")
     texts = (x if isinstance(x, str) else runtime.tokenizer.decode(x) for x in prompts)
     echoes = [x for x in (texts if body.echo else [""] * len(prompts)) for _ in range(body.n)]

@@ -11,14 +11,15 @@ from starlette.responses import Response
 
 from jaxbart.errors import JaxbartError
 from jaxbart.serving.bodies import Body, ListOf
-from jaxbart.serving.choices import FinishReason, Token
+from jaxbart.serving.choices import Token
 from jaxbart.serving.completion import Completion, Wanted
 from jaxbart.serving.openai import Generating, answer_head, finish_reason, require_served, usage
 from jaxbart.serving.responses import event_stream, json_response
-from jaxbart.serving.service import Served
+from jaxbart.serving.service import Served, Service
 from jaxbart.serving.threads import in_thread
 from jaxbart.serving.top_tokens import MOST_TOP_TOKENS
 from jaxbart.tasks.chat import chat_prompt, reply_limit
+from jaxbart.tasks.generating.results import FinishReason
 
 router = APIRouter(tags=["OpenAI"])
 _ROUTE = "/v1/chat/completions"
@@ -62,8 +63,29 @@ class Message(Body):
         return message | {"role": "system" if self.role == "developer" else self.role}
 
 
+class NamedSchema(Body):
+    name: str | None = None
+    description: str | None = None
+    rules: dict[str, Any] = Field(alias="schema")
+    strict: bool = True  # A schema is enforced either way.
+
+
 class ResponseFormat(Body):
-    type: Literal["text"] = "text"
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: NamedSchema | None = None
+    value: dict[str, Any] | None = None  # Hugging Face's client sends a `json_schema` so.
+
+    def rules(self) -> dict[str, Any] | None:
+        match self.type, self.json_schema, self.value:
+            case "text", None, None:
+                return None
+            case "json_object", None, value:
+                return {"type": "object"} if value is None else value
+            case "json_schema", NamedSchema(rules=rules), None:
+                return rules
+        raise JaxbartError(
+            "response_format needs both the type json_schema and that field, or neither."
+        )
 
 
 class ChatBody(Generating):
@@ -80,6 +102,13 @@ class ChatBody(Generating):
     store: Literal[False] = False
     metadata: dict[str, str] = Field(default={}, max_length=16)
 
+    def options_for(self, service: Service) -> dict[str, Any]:
+        if (rules := self.response_format.rules()) is None:
+            return super().options_for(service)
+        if self.json_schema is not None:
+            raise JaxbartError("response_format and json_schema are one setting; give only one.")
+        return super().options_for(service) | {"json_schema": rules}
+
     def wanted(self) -> Wanted:
         if self.top_logprobs and not self.logprobs:
             raise JaxbartError("top_logprobs needs logprobs; set that to true.")
@@ -95,7 +124,7 @@ async def chat_completions(body: ChatBody, service: Served) -> Response:
     prompt = await in_thread(chat_prompt, runtime, messages, "messages", body.chat_template_kwargs)
     options = body.options_for(service)
     options |= reply_limit(runtime, prompt, options, service.limits.new_tokens)
-    completion = await in_thread(Completion, service, options, body.wanted())
+    completion = await Completion.new(service, options, body.wanted())
     await completion.prepare([prompt], "The conversation", numbered=False)
     if body.stream:
         head = answer_head(service, "chatcmpl", "chat.completion.chunk")

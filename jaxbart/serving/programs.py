@@ -14,6 +14,7 @@ from jaxbart.engine.requests import Request
 from jaxbart.engine.shapes import kinds_of
 from jaxbart.errors import JaxbartError
 from jaxbart.serving.limits import Limits, require_at_most
+from jaxbart.structured.token_automata import for_no_stops
 from jaxbart.tasks.base.runtime import SUMMARIES, Runtime
 from jaxbart.tasks.chat import reply_limit
 from jaxbart.tasks.generating.dispatch import translates
@@ -59,6 +60,9 @@ class Programs:
         require_at_most(self._most_tokens, _new_tokens(request), "new tokens")
         longest = min(self._most_tokens, self._runtime.config.max_position_embeddings)
         reserved = min(_SHORT_OUTPUT, longest) if _new_tokens(request) <= _SHORT_OUTPUT else longest
+        if request.options.stop is None:
+            no_stops = for_no_stops(self._runtime.config.vocab_size)
+            request = replace(request, options=replace(request.options, stop=no_stops))
         return replace(
             request, reserved_length=reserved, fixed_shape=True, longest_input=self._runtime.window
         )

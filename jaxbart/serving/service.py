@@ -129,13 +129,12 @@ class Service:
 
     async def decode(
         self, generation: Generation, request: Request, watcher: Watcher | None = None
-    ) -> Result | None:
-        """One input's result, or None if the watcher ended it."""
+    ) -> Result:
         request = self.programs.shaped(request)
         async with self.programs.compiled_for(request):
             with self.metrics.open_inputs.track_inprogress():
                 sequences = await self._worker.decode(request, watcher)
-        return None if sequences is None else generation.result(sequences, request)
+        return generation.result(sequences, request)
 
     async def in_turns[T](
         self, run: Callable[[int], Awaitable[T]], requests: Sequence[Request]
@@ -158,8 +157,7 @@ class Service:
         return [found[index] for index in range(len(requests))]
 
     async def _decode_all(self, generation: Generation, requests: list[Request]) -> list[Result]:
-        found = await self.in_turns(lambda i: self.decode(generation, requests[i]), requests)
-        results = [result for result in found if result]
+        results = await self.in_turns(lambda i: self.decode(generation, requests[i]), requests)
         self.metrics.generated_tokens.inc(sum(len(result.tokens) for result in results))
         return results
 

@@ -9,8 +9,9 @@ from jaxbart.decoding import Sequences
 from jaxbart.engine.requests import Request, Ticket
 from jaxbart.engine.scheduler import Engine
 
-# It is shown a request's ticket after each of the engine's steps, and returns True to end it.
-Watcher = Callable[[Ticket], bool]
+Watcher = Callable[
+    [Ticket], None
+]  # It is shown a request's ticket after each of the engine's steps.
 
 
 class Worker:
@@ -29,8 +30,8 @@ class Worker:
         self._has_work.set()
         self._thread.join()
 
-    async def decode(self, request: Request, watcher: Watcher | None = None) -> Sequences | None:
-        """The request's sequences, or None if the watcher ended it. Cancelling frees its slot."""
+    async def decode(self, request: Request, watcher: Watcher | None = None) -> Sequences:
+        """The request's sequences. Cancelling frees its slot."""
         ticket = self._engine.submit(replace(request, stream=watcher is not None))
         changed = asyncio.Event()
         ticket.add_done_callback(lambda _: self._loop.call_soon_threadsafe(changed.set))
@@ -39,8 +40,8 @@ class Worker:
         self._has_work.set()
         try:
             while not ticket.done():
-                if watcher and watcher(ticket):
-                    return None
+                if watcher:
+                    watcher(ticket)
                 await changed.wait()
                 changed.clear()
             return ticket.result()

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import secrets
+import warnings
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Unpack, get_args
@@ -14,6 +15,8 @@ from jaxbart.decoding import Sequences
 from jaxbart.decoding.defaults import MAXIMA, MINIMA
 from jaxbart.engine.requests import Request, Ticket
 from jaxbart.errors import JaxbartError, blamed_on, require, require_choice, require_integer
+from jaxbart.hub.checkpoint import require_tokenizer
+from jaxbart.structured.stops import before_stop
 from jaxbart.tasks.base.arguments import DecodingArguments, GenerationSettings
 from jaxbart.tasks.base.runtime import SUMMARIES, Runtime
 from jaxbart.tasks.base.sources import CUT_OR_REFUSE, Long, Source, prompt_ids, source_parts
@@ -21,6 +24,7 @@ from jaxbart.tasks.base.task import checked_batch_size
 from jaxbart.tasks.generating.options import options_for
 from jaxbart.tasks.generating.results import (
     Result,
+    cut_at_stops,
     join_results,
     read_result,
     with_texts_of_choices,
@@ -49,9 +53,10 @@ class Generation:
         **asked: Unpack[DecodingArguments],
     ) -> None:
         self.options = options_for(runtime, task, asked)
-        if runtime.optional_tokenizer and not runtime.config.has_encoder:
-            runtime = runtime.with_tokenizer(runtime.tokenizer.continuing())
         self._runtime = runtime
+        self.tokenizer = runtime.output_tokenizer if runtime.optional_tokenizer else None
+        if self.options.pattern:
+            self.tokenizer = runtime.output_tokenizer.literal()
         require_choice(
             "long", long, get_args(Long) if runtime.config.has_encoder else CUT_OR_REFUSE
         )
@@ -74,10 +79,10 @@ class Generation:
     def prepare(self, input: Source, name: str) -> Parts:
         if self._runtime.config.has_encoder:
             parts = source_parts(self._runtime, input, name, self._long, self.source_prefix)
-            if len(parts) > 1 and self.options.trie:
+            if len(parts) > 1 and (self.options.trie or self.options.pattern):
                 raise JaxbartError(
-                    f"{name} is too long, and choices need it whole; shorten it, or have "
-                    'it cut with --long truncate (in Python, long="truncate").'
+                    f"{name} is too long, and choices, regex and json_schema need it whole; "
+                    'shorten it, or have it cut with --long truncate (in Python, long="truncate").'
                 )
             return parts
         bound, config = self.options.upper_bound, self._runtime.config
@@ -152,10 +157,26 @@ class Generation:
         if options.forced_eos_token_id:
             prompt = len(options.prompt if self._runtime.config.has_encoder else request.ids)
             forced_end = options.upper_bound.given(prompt) - prompt
-        result = read_result(sequences, self._runtime.optional_tokenizer, forced_end)
+        result = read_result(sequences, self.tokenizer, forced_end)
         if options.trie and options.trie.texts:
-            return with_texts_of_choices(result, options.trie.texts)
+            result = with_texts_of_choices(result, options.trie.texts)
+        if options.stop_strings:
+            result = cut_at_stops(result, options.stop_strings)
+        reasons = {each.finish_reason for each in (result, *result.alternatives)}
+        if options.pattern and "length" in reasons:
+            warnings.warn(
+                "An output reached the maximum length, and may not fit its schema or pattern; "
+                "allow more with --max-new-tokens (in Python, max_new_tokens).",
+                stacklevel=1,
+            )
         return result
+
+    def settled_text(self, tokens: Sequence[int]) -> str:
+        """The beginning of the result's text, as far as its first `tokens` decide it."""
+        if self.options.trie:  # A choice is given as the caller wrote it, which they may not spell.
+            return ""
+        text = require_tokenizer(self.tokenizer).decode(tokens, partial=True)
+        return before_stop(text, self.options.stop_strings, partial=True)
 
 
 class Streaming(Generation):
@@ -180,14 +201,13 @@ class Streaming(Generation):
         return _as_one(results)
 
     def _pieces(self, request: Request) -> Generator[str, None, Result]:
-        engine, tokenizer, shown = self._runtime.engine, self._runtime.tokenizer, 0
+        require_tokenizer(self.tokenizer)
+        engine, shown = self._runtime.engine, 0
         ticket = engine.submit(request)
         try:
             while not ticket.done():
                 engine.step()
-                # A choice is given as the caller wrote it, which its tokens may not spell.
-                tokens = [] if request.options.trie else ticket.tokens
-                if piece := tokenizer.decode(tokens, partial=True)[shown:]:
+                if piece := self.settled_text(ticket.tokens)[shown:]:
                     shown += len(piece)
                     yield piece
         finally:

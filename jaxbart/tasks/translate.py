@@ -11,6 +11,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple, Unpack
 
 from jaxbart.decoding.defaults import with_required_phrases
+from jaxbart.decoding.options import FORMS
 from jaxbart.engine.buckets import power_of_two_bucket
 from jaxbart.engine.requests import Request
 from jaxbart.errors import JaxbartError, blamed_on, require
@@ -87,8 +88,8 @@ class Translator:
             )
         if long != "chunk":
             raise JaxbartError("translate reads all of a text, however long; leave out long.")
-        if settings.get("choices") is not None:
-            raise JaxbartError("translate works sentence by sentence; for choices, use generate.")
+        for name in (name for name in (*FORMS, "stop") if settings.get(name) is not None):
+            raise JaxbartError(f"translate works sentence by sentence; for {name}, use generate.")
         require(isinstance(align, bool), "align", align, "true or false")
         runtime, directed, source = choose_direction(
             runtime, source_language, target_language, {"task": task, **settings}

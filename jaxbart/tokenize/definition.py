@@ -45,6 +45,23 @@ class Definition:
         """The added tokens that are white space, such as a line break, by id."""
         return {token.id: text for text, token in self.added.items() if text.isspace()}
 
+    @cached_property
+    def spellings(self) -> tuple[bytes, ...]:
+        """What each token adds in the middle of a text. Special tokens add nothing."""
+        splitter, word = self.splitter, self.splitter.ids("a", False)
+        before = splitter.text(word)
+        after = splitter.text(word * 2).removeprefix(before)
+
+        def spelling(id: int) -> bytes:
+            if id in self.specials or id == self.unknown_id or splitter.token(id) is None:
+                return b""
+            if own := self.blank_tokens.get(id, "").encode() or splitter.bytes_of(id):
+                return own
+            text = splitter.text([*word, id, *word])
+            return text.removeprefix(before).removesuffix(after).encode()
+
+        return tuple(map(spelling, range(splitter.size)))
+
     @property
     def stored_chat_template(self) -> object:
         stored = self.files.get("chat_template.jinja") or self.settings.get("chat_template")
@@ -92,3 +109,9 @@ def clean_spaces(text: str, *, partial: bool) -> str:
     for joined in _JOINED:
         text = text.replace(joined, joined.strip())
     return text
+
+
+def with_spaces(text: str) -> str:
+    """With the spaces that `clean_spaces` may have removed."""
+    endings = "|".join(re.escape(joined.strip()) for joined in _JOINED if joined[-1] != " ")
+    return re.sub(f"(?<! )(?={endings})", " ", text)

@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxbart.errors import JaxbartError
 from jaxbart.tokenize.added_tokens import as_json
-from jaxbart.tokenize.definition import Definition, clean_spaces
+from jaxbart.tokenize.definition import Definition, clean_spaces, with_spaces
 from jaxbart.tokenize.languages import Languages
 from jaxbart.tokenize.new_pieces import with_pieces
 from jaxbart.tokenize.splitters import Splitter
@@ -26,7 +26,7 @@ class Tokenizer:
 
     def __init__(self, definition: Definition, languages: Languages) -> None:
         self._definition, self._languages = definition, languages
-        self._special_tokens = self._is_target = False
+        self._special_tokens = self._is_target = self._is_literal = False
         self._preceding: list[int] = []
         self._frame: tuple[int | None, Sequence[int]] | None = None
 
@@ -49,6 +49,11 @@ class Tokenizer:
             ids: Token ids, as a list or an array.
             partial: Whether more ids will follow. Text that they could change is then held back.
         """
+        if self._is_literal:
+            known = (self.spellings[id] for id in ids if id < len(self.spellings))
+            text = b"".join(known).decode(errors="replace")
+            text = text.removeprefix(" " * self.drops_opening_space)
+            return text.rstrip("\ufffd") if partial else text
         # SentencePiece begins the text after a line break with a space, as it begins any text.
         # Each line is decoded alone, which drops that space.
         blanks, text = self._definition.blank_tokens, ""
@@ -79,6 +84,30 @@ class Tokenizer:
         changed = copy.copy(self)
         changed._preceding = self.text_ids("a")
         return changed
+
+    def literal(self) -> "Tokenizer":
+        """A tokenizer that decodes exactly what the tokens spell, as a pattern saw it."""
+        changed = copy.copy(self)
+        changed._is_literal = True
+        return changed
+
+    @property
+    def spellings(self) -> tuple[bytes, ...]:
+        """What each token adds in the middle of a text. Special tokens add nothing."""
+        return self._definition.spellings
+
+    @property
+    def drops_opening_space(self) -> bool:
+        """Whether a text's first token may have a space that is no part of the text."""
+        word = self._splitter.ids("a", False)
+        has_space = b"".join(map(self.spellings.__getitem__, word)).startswith(b" ")
+        return has_space and not (self._preceding or self._splitter.text(word).startswith(" "))
+
+    def before_cleaning(self, text: str) -> set[str]:
+        """What tokens may spell where a decoded text has `text`."""
+        if not self._definition.cleans_spaces:
+            return {text}
+        return {text, with_spaces(text)} if clean_spaces(text, partial=False) == text else set()
 
     @property
     def languages(self) -> tuple[str, ...]:

@@ -11,8 +11,9 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 from jaxbart.decoding import History
+from jaxbart.decoding.chain import processors_for
 from jaxbart.decoding.cutoff import keep_best
-from jaxbart.decoding.processors import TopK, processors_for, resolve_bounds
+from jaxbart.decoding.processors import TopK, resolve_bounds
 from jaxbart.decoding.sampler import draw_tokens
 from tests.decoding.toy import options
 from tests.support import normal, reference

@@ -91,7 +91,7 @@ def test_a_servers_shape_is_the_same_under_any_load_and_within_batch_size(
 
 
 def test_more_cores_take_no_more_than_a_share_of_the_memory(tiny, monkeypatch):
-    monkeypatch.setattr(shapes, "physical_memory", lambda: 1)
+    monkeypatch.setattr(shapes, "usable_memory", lambda: 1)
     assert division(tiny, 64, 10**5) == division(tiny, 2, 10**5)
 
 

@@ -74,7 +74,7 @@ def test_other_spellings_stops_and_the_hubs_client(server, create, expected):
     ("fields", "message"),
     [
         ({"tools": [{"type": "function"}]}, "does not support tools"),
-        ({"response_format": {"type": "json_object"}}, "response_format.type"),
+        ({"response_format": {"type": "json_schema"}}, "response_format needs"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "content"),
         ({"messages": []}, "messages is empty"),
         ({"top_logprobs": 2}, "needs logprobs"),

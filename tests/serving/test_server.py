@@ -8,12 +8,9 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from contextlib import closing
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from jaxbart import JaxbartError
 from jaxbart.cli import serve as command
@@ -21,8 +18,8 @@ from jaxbart.serving import address
 from jaxbart.serving.address import listen
 from jaxbart.serving.limits import Limits
 from jaxbart.serving.responses import warnings_to_clients
+from jaxbart.serving.server import Server
 from jaxbart.serving.service import Service
-from jaxbart.serving.stops import Stops
 from tests.serving.servers import PATIENCE, Running, answer_on, held, running, serve, wait_until
 from tests.support import FAMILIES, ROOT, TINY
 
@@ -123,15 +120,16 @@ def test_a_stalled_client_is_dropped(server, sent):
         wait_until(lambda: not connections)
 
 
-def test_a_stop_string_ends_decoding_without_a_stream(tiny, server, monkeypatch):
+def test_a_stop_string_ends_decoding_and_compiles_nothing(tiny, server, compilations):
     options = {"do_sample": True, "seed": 3, "min_new_tokens": 150, "max_new_tokens": 150}
-    [result], engine, steps = tiny.generate("Tide", **options), tiny._runtime.engine, []
-    step, stop = engine.step, result.text[3:6]
-    # The pause lets the server see each token, as it does with a model of a real size.
-    monkeypatch.setattr(engine, "step", lambda: steps.append(time.sleep(0.01)) or step())
-    answer = json.loads(server.ask(PATH, {"prompt": "Tide", "stop": stop} | options)[1])
-    assert answer["choices"][0]["text"] == result.text.partition(stop)[0]
-    assert answer["usage"]["completion_tokens"] <= len(steps) < 75
+    request = {"prompt": "Tide"} | options
+    text = json.loads(server.ask(PATH, request)[1])["choices"][0]["text"]
+    compilations.clear()
+    answer = json.loads(
+        server.ask(PATH, request | {"stop": (stop := re.findall("[a-z]{2}", text)[1])})[1]
+    )
+    assert answer["choices"][0]["text"] == text.partition(stop)[0]
+    assert (answer["usage"]["completion_tokens"] < 75, compilations) == (True, [])
 
 
 def test_a_full_queue_refuses_and_clients_that_leave_free_it(server, paused):
@@ -228,14 +226,15 @@ def test_what_prevents_a_start_is_said_in_a_line(invoke, monkeypatch):
         invoke("serve", TINY, "--port", 0)
 
 
-@given(
-    st.lists(st.text("abc"), min_size=1),
-    st.lists(st.text("abc", min_size=1, max_size=4), max_size=4),
-)
-def test_a_stream_stops_where_the_whole_text_would(pieces, strings):
-    stops, shown = Stops(strings), ""
-    for index, piece in enumerate(pieces, 1):
-        shown += "" if stops.is_found else stops.feed(piece, is_last=index == len(pieces))
-    whole = Stops(strings)
-    assert (shown, stops.is_found) == (whole.feed("".join(pieces), is_last=True), whole.is_found)
-    assert not any(string in shown for string in strings)
+def test_the_operator_limits_the_memory_for_prompts(invoke, monkeypatch):
+    limits = []
+
+    def note(server, on_ready):
+        limits.append(server._service.runtime.weights.prompts.megabytes)
+
+    monkeypatch.setattr(Server, "run", note)
+    for flags in ([], ["--prompt-cache-mb", 0]):
+        invoke("serve", TINY, "--port", 0, *flags)
+    assert limits == [256, 0]
+    with pytest.raises(JaxbartError, match="--prompt-cache-mb must be"):
+        invoke("serve", TINY, "--prompt-cache-mb", -1)

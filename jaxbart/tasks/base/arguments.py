@@ -3,6 +3,7 @@
 Those methods' docstrings, docs/api.md and docs/decoding.md say what each means.
 """
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
@@ -21,11 +22,14 @@ class DecodingArguments(TypedDict, total=False):
     required_phrases: Sequence[str | Sequence[int]] | None
     phrases_in_order: bool | None
     choices: Sequence[str] | Sequence[Sequence[int]] | None
+    regex: str | re.Pattern[str] | None
+    json_schema: Mapping[str, Any] | type | None
 
     min_length: int | None
     max_length: int | None
     min_new_tokens: int | None
     max_new_tokens: int | None
+    stop: str | Sequence[str] | None
 
     num_beams: int | None
     num_return_sequences: int | None

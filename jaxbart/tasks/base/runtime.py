@@ -92,6 +92,11 @@ class Runtime:
         return require_tokenizer(self.optional_tokenizer)
 
     @property
+    def output_tokenizer(self) -> Tokenizer:
+        """Without an encoder, an output continues its prompt."""
+        return self.tokenizer if self.config.has_encoder else self.tokenizer.continuing()
+
+    @property
     def params(self) -> Any:
         """A dictionary, or a copy of the module if any of its layers was replaced."""
         model = self.weights.current()

@@ -11,6 +11,7 @@ from jaxbart.decoding.defaults import has_items, resolve_options
 from jaxbart.decoding.options import as_ids
 from jaxbart.errors import JaxbartError, is_list_of, require
 from jaxbart.tasks.base.runtime import SUMMARIES, Runtime
+from jaxbart.tasks.generating.automata import as_automata
 from jaxbart.tokenize.tokenizer import Tokenizer
 
 
@@ -28,9 +29,10 @@ def options_for(runtime: Runtime, task: str | None, asked: Mapping[str, Any]) ->
     if not config.has_encoder:
         inherited["decoder_start_token_id"] = 0  # Each prompt takes its place.
     forced_bos = {**inherited, **asked}.get("forced_bos_token_id")
-    asked = {**asked, **_texts_as_ids(runtime, asked, forced_bos)}
+    asked = {**asked, **_texts_as_ids(runtime, asked, forced_bos), **as_automata(runtime, asked)}
     # An encoder-decoder answers its input and stops. A decoder alone, as GPT-2 is, just goes on.
-    options = resolve_options(inherited, asked, runtime.window if config.has_encoder else None)
+    window = runtime.window if config.has_encoder else None
+    options = resolve_options(inherited, asked, window, config.max_position_embeddings)
     options.check_fits(config.vocab_size, config.max_position_embeddings)
     return options
 

@@ -6,7 +6,10 @@ from typing import Literal, NamedTuple
 
 from jaxbart.decoding import Sequences
 from jaxbart.errors import JaxbartError
+from jaxbart.structured.stops import before_stop
 from jaxbart.tokenize.tokenizer import Tokenizer
+
+FinishReason = Literal["eos", "stop", "length"]
 
 
 class Link(NamedTuple):
@@ -26,7 +29,8 @@ class Result:
         tokens: the generated ids, without the start token, a `decoder_prefix` or a prompt.
         log_probs: the model's own log-probability of each token, before any penalty, forcing
             or temperature.
-        finish_reason: "length" if the maximum length ended it, also by forcing an EOS.
+        finish_reason: "length" if the maximum length ended it, also by forcing an EOS, and
+            "stop" if a stop string did. That string is in `tokens`, and not in `text`.
         alternatives: the further results of `num_return_sequences`; beams come best first.
         parts: for an input that was read in parts, the result of each.
         alignment: with `align=True`, a link for each word of `text`.
@@ -41,7 +45,7 @@ class Result:
     text: str
     tokens: list[int]
     log_probs: list[float]
-    finish_reason: Literal["eos", "length"]
+    finish_reason: FinishReason
     alternatives: tuple["Result", ...] = ()
     parts: tuple["Result", ...] = ()
     alignment: tuple[Link, ...] = ()
@@ -71,7 +75,7 @@ def read_result(
         raise JaxbartError(
             "Decoding reached a step at which every token was banned or NaN; relax "
             "suppress_tokens, bad_words_ids, the n-gram limits, the minimum length or "
-            "logits_processor, which may also rule out required_phrases or choices."
+            "logits_processor, which may also rule out required_phrases, choices or a pattern."
         )
     return replace(results[0], alternatives=tuple(results[1:]))
 
@@ -84,14 +88,22 @@ def with_texts_of_choices(result: Result, texts: Mapping[tuple[int, ...], str]) 
     return replace(result, text=text, alternatives=others)
 
 
+def cut_at_stops(result: Result, stops: Sequence[str]) -> Result:
+    text = before_stop(result.text, stops)
+    reason = result.finish_reason if text == result.text else "stop"
+    others = tuple(cut_at_stops(other, stops) for other in result.alternatives)
+    return replace(result, text=text, finish_reason=reason, alternatives=others)
+
+
 def join_results(parts: Sequence[Result]) -> Result:
     """One after the other. The nth alternative is made of each part's nth."""
     others = zip(*(part.alternatives for part in parts), strict=False)
+    reasons = {part.finish_reason for part in parts}
     return Result(
         text=" ".join(filter(None, (part.text.strip() for part in parts))),
         tokens=[token for part in parts for token in part.tokens],
         log_probs=[log_prob for part in parts for log_prob in part.log_probs],
-        finish_reason="eos" if all(part.finish_reason == "eos" for part in parts) else "length",
+        finish_reason="length" if "length" in reasons else "stop" if "stop" in reasons else "eos",
         alternatives=tuple(map(join_results, others)),
         parts=tuple(parts),
     )

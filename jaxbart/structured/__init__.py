@@ -1,0 +1,4 @@
+"""Schemas, patterns and stop strings, as automata over a model's tokens.
+
+A schema becomes a regular expression, that an automaton over bytes, and that one over tokens.
+"""
