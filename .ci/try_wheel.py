@@ -20,6 +20,7 @@ expected = json.loads(Path(sys.argv[1], "generation.json").read_text())
 model = jaxbart.load(tiny)
 [result] = model.generate(expected["texts"][0], num_beams=3)
 assert [result.tokens] == case["tokens"][0], result
+assert model.generate("The mill.", regex="tide")[0].text == "tide"
 assert isinstance(model.module, jaxbart.nn.Bart)
 
 # The tests have the `tokenizers` that `transformers` admits, and users get the newest.

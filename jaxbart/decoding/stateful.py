@@ -62,9 +62,16 @@ class StatefulProcessor(KeepsState):
     initial: Any
 
     def first_state(self) -> Any:
+        """`initial`, as arrays."""
         return jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), self.initial)
 
     def next_state(self, state: Any, token: Token) -> Any:
+        """What `update` gives, if it has the state's types and shapes.
+
+        Args:
+            state: the sequence's state so far.
+            token: the one that was just generated.
+        """
         updated = jax.tree.map(jnp.asarray, self.update(state, token))
         before, after = (
             jax.tree.map(lambda x: x.dtype.name + str(x.shape), y) for y in (state, updated)

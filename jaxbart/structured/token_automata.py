@@ -38,7 +38,7 @@ def for_pattern(expression: str, name: str, vocabulary: Vocabulary) -> Automaton
 @functools.lru_cache(_KEPT)
 def for_stops(stops: tuple[str, ...], spelt: frozenset[str], vocabulary: Vocabulary) -> Automaton:
     """`spelt` has the `stops` as tokens may spell them, before the tokenizer tidies its text."""
-    automaton = byte_automata.finding({text.encode(errors="replace") for text in spelt})
+    automaton = byte_automata.finding({text.encode(errors="surrogatepass") for text in spelt})
     return Automaton(*_over_tokens(automaton, vocabulary, "stop"), _STOP_ENTRIES, stops)
 
 

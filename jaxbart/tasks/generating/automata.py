@@ -1,6 +1,7 @@
 """Where `regex`, `json_schema` and `stop` meet the model's tokenizer."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from jaxbart.decoding.automaton import Automaton
@@ -12,7 +13,9 @@ from jaxbart.tasks.base.runtime import Runtime
 
 def as_automata(runtime: Runtime, asked: Mapping[str, Any]) -> dict[str, Automaton | None]:
     """Those of the three options that were given, as `Options` takes them."""
-    makers = {"regex": _for_regex, "json_schema": _for_schema, "stop": _for_stops}
+    has_pattern = any(asked.get(name) is not None for name in ("regex", "json_schema"))
+    for_stop = partial(_for_stops, has_pattern=has_pattern)
+    makers: dict[str, Any] = {"regex": _for_regex, "json_schema": _for_schema, "stop": for_stop}
     given = (name for name in makers if not isinstance(asked.get(name), Automaton | None))
     return {name: makers[name](runtime, asked[name]) for name in given}
 
@@ -29,7 +32,7 @@ def _for_schema(runtime: Runtime, schema: Any) -> Automaton:
     return for_pattern(schema_expression(schema), "json_schema", _vocabulary(runtime))
 
 
-def _for_stops(runtime: Runtime, given: Any) -> Automaton | None:
+def _for_stops(runtime: Runtime, given: Any, has_pattern: bool) -> Automaton | None:
     stops = [given] if isinstance(given, str) else given
     are_short = is_list_of(
         stops, lambda stop: isinstance(stop, str) and 0 < len(stop) <= LONGEST_STOP
@@ -39,7 +42,8 @@ def _for_stops(runtime: Runtime, given: Any) -> Automaton | None:
     if len(stops) == 0:
         return None
     tokenizer, vocabulary = runtime.tokenizer, _vocabulary(runtime)
-    spelt = frozenset(text for stop in stops for text in tokenizer.before_cleaning(stop))
+    uncleaned = (text for stop in stops for text in tokenizer.before_cleaning(stop))
+    spelt = frozenset(stops if has_pattern else uncleaned)  # A pattern's text is not cleaned.
     if (unknown := tokenizer.unknown_id) is not None:  # A pattern bans it, but a text may show it.
         shown = {unknown: tokenizer.decode([unknown]).encode()}
         spellings = (shown.get(id, own) for id, own in enumerate(vocabulary.spellings))
