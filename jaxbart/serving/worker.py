@@ -9,9 +9,8 @@ from jaxbart.decoding import Sequences
 from jaxbart.engine.requests import Request, Ticket
 from jaxbart.engine.scheduler import Engine
 
-Watcher = Callable[
-    [Ticket], None
-]  # It is shown a request's ticket after each of the engine's steps.
+# It is shown a request's ticket after each of the engine's steps.
+Watcher = Callable[[Ticket], None]
 
 
 class Worker:
