@@ -192,6 +192,9 @@ def _read_schema(file: str, encoding: str | None) -> Any:
     if file.lstrip().startswith("{"):
         raise JaxbartError("--json-schema takes the name of a file; save the schema in one.")
     try:
-        return json.loads(read_text(file, encoding))
+        schema = json.loads(read_text(file, encoding))
     except (json.JSONDecodeError, RecursionError) as error:
         raise JaxbartError(f"{file} is not JSON ({error}); correct it.") from None
+    if not isinstance(schema, dict):
+        raise JaxbartError(f'{file} holds no schema; write one such as {{"type": "string"}}.')
+    return schema

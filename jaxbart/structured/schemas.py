@@ -200,6 +200,8 @@ class _Translator:
             following = f"{some}(?:{_COMMA}{pair}){'' if name in needed else '?'}"
             some = pair if not some else any_of([following, pair]) if may_be_empty else following
             may_be_empty &= name not in needed
+            if len(some) > LONGEST_EXPRESSION:
+                raise _too_large("too many ways to be written")
         return rf"\{{(?:{some}){'?' * may_be_empty}\}}"
 
 

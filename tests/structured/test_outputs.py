@@ -139,6 +139,9 @@ def test_the_commands_take_a_schemas_file_a_pattern_and_stop_strings(invoke, tmp
     path.write_text("{'type': 'null'}")
     with pytest.raises(JaxbartError, match=r"schema\.json is not JSON"):
         run("--json-schema", path)
+    path.write_text("null")
+    with pytest.raises(JaxbartError, match="holds no schema"):
+        run("--json-schema", path)
 
 
 @pytest.mark.parametrize(
