@@ -24,6 +24,10 @@ def test_rotary_positions_and_experts_train_and_decode(printed):
     assert printed("rotary_experts.py").strip() == "green red"
 
 
+def test_a_recurrent_decoder_trains_and_decodes(printed):
+    assert printed("recurrent.py").strip() == "green red"
+
+
 def test_r_drop_learns_to_swap_words(printed):
     assert printed("r_drop.py").strip() == "green red"
 

@@ -12,12 +12,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
 from jaxbart.backends.cpu import cpu_backend
 from jaxbart.backends.jax_internals import Primitive
 from jaxbart.backends.plain import PLAIN, Backend
+from jaxbart.functional.meshes import varying_alike
 
 # `with use_backend(PLAIN):` overrides the choice, so that back ends can be compared.
 use_backend = jax.make_user_context(None)
@@ -45,16 +47,18 @@ def dispatch[Result](
     weights: Any = None,
     *,
     for_derivative: Callable[[Any, Any], Result] | None = None,
+    batch_axes: int = 0,
 ) -> Result:
     """`operation(backend, rows, weights)`. Call it inside `jit`, which caches the work here.
 
     Args:
         rows: arrays that all begin with the same batch axes, to which `vmap` may add one.
         weights: arrays that are the same for every row.
-        for_derivative: an equal function to differentiate instead. Without one, the back end gives
-            both the result and the reverse-mode gradient.
+        for_derivative: an equal function to differentiate instead. Without one, the operation is a
+            matrix multiplication, and the back end gives both the result and its gradient.
+        batch_axes: how many that multiplication has.
     """
-    arrays, structure = jax.tree.flatten((rows, weights))
+    arrays, structure = jax.tree.flatten(varying_alike((rows, weights)))
     result_structure: Any = None  # Noted while `bind` traces the operation.
 
     def on_arrays(function: Callable[..., Result], *arrays: Array) -> list[Array]:
@@ -67,6 +71,7 @@ def dispatch[Result](
         run=lambda backend, *arrays: on_arrays(partial(operation, backend), *arrays),
         row_arrays=len(jax.tree.leaves(rows)),
         for_derivative=for_derivative and partial(on_arrays, for_derivative),
+        batch_axes=batch_axes,
     )
     results = _primitive.bind(*arrays, call=call)
     return jax.tree.unflatten(result_structure, results)
@@ -79,6 +84,7 @@ class _Call:
     run: Callable[..., Sequence[Array]]  # (backend, *arrays) -> results
     row_arrays: int = 0
     for_derivative: Callable[..., Sequence[Array]] | None = None
+    batch_axes: int = 0
     transpose: Callable[..., Sequence[Array]] | None = None
     tangents: int = 0
 
@@ -152,7 +158,15 @@ def _jvp(arrays: Sequence[Array], tangents: Sequence[Any], *, call: _Call) -> An
 
     results = _primitive.bind(*arrays, call=replace(call, run=forward))
     linear = _derived(tangent, transpose=backward, tangents=len(changes))
+    results = [_as_product(x, call.batch_axes) for x in results]
     return results, _primitive.bind(*arrays, *changes, call=linear)
+
+
+def _as_product(x: Array, batch_axes: int) -> Array:
+    """x times 1, which XLA drops. The policies of `jax.checkpoint` know only JAX's own products."""
+    batch = tuple(range(batch_axes))
+    ones = jnp.ones(x.shape[:batch_axes], x.dtype)
+    return lax.dot_general(x, ones, (((), ()), (batch, batch)), lax.Precision.HIGHEST)
 
 
 def _transpose(cotangents: Sequence[Any], *arrays: Any, call: _Call) -> list[Any]:

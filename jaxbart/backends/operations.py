@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxbart.backends.dispatch import backend_for, dispatch
+from jaxbart.backends.equations import is_edited
 from jaxbart.backends.plain import (
     PLAIN,
     Active,
@@ -43,6 +44,10 @@ def linear(
         # This keeps only the bfloat16 product, and not the activation's steps in float32.
         return jax.checkpoint(lambda y: jnp.bfloat16(activated(jnp.float32(y))))(product)
 
+    if is_edited("linear"):
+        return PLAIN.linear(params, x, active, how)
+    if how.activation and is_edited(how.activation):
+        return in_two_steps((x, active), params)
     return dispatch(fused, (x, active), params, for_derivative=how.activation and in_two_steps)
 
 
@@ -50,6 +55,8 @@ def linear(
 def normalize(
     params: NormParams, x: Float[Array, "*rows width"], kind: NormType, epsilon: float
 ) -> Float[Array, "*rows width"]:
+    if is_edited(f"{kind}_norm"):
+        return PLAIN.normalize(params, x, kind, epsilon)
     return _with_plain_derivative(lambda on, x, own: on.normalize(own, x, kind, epsilon), x, params)
 
 
@@ -63,6 +70,8 @@ def attention(
     bias: Bias | None = None,
     active: Active = None,
 ) -> Float[Array, "*batch heads query width"]:
+    if is_edited("attention"):
+        return PLAIN.attention(query, key, value, mask, scoring, bias)
     table = None
     if isinstance(bias, RelativeBias):
         table, bias = bias.table, replace(bias, table=None)  # type: ignore[arg-type]
@@ -77,7 +86,7 @@ def attention(
         jax.tree.map(lambda _: 1, mask), allowed=None if mask.allowed is None else 2
     )
     own_axes = (3, 3, 3, mask_axes, 3 if table is None else 1, 1)
-    return dispatch(attend, _with_one_batch_shape(rows, own_axes), table)
+    return dispatch(attend, _with_one_batch_shape(rows, own_axes), table, batch_axes=1)
 
 
 @partial(jax.jit, static_argnames=("scoring", "rate"))
@@ -99,6 +108,8 @@ def attention_with_dropout(
 
 @jax.jit
 def quantize(x: Float[Array, "*rows width"]) -> Int8Matrix:
+    if is_edited("quantize"):
+        return PLAIN.quantize(x)
     return _with_plain_derivative(lambda backend, x, _: backend.quantize(x), x)
 
 

@@ -10,13 +10,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxbart.config import Activation, NormType, Precision
+from jaxbart.functional import attention, int8, norm
 from jaxbart.functional.activations import activate
-from jaxbart.functional.attention import grouped_query_weights, mix_values
-from jaxbart.functional.dropout import dropout_rows
-from jaxbart.functional.int8 import Int8Matrix, Quantized, dequantize, quantize
+from jaxbart.functional.int8 import Int8Matrix, Quantized, dequantize
 from jaxbart.functional.linear import LinearParams, linear
 from jaxbart.functional.masks import Mask
-from jaxbart.functional.norm import NormParams, layer_norm, rms_norm
+from jaxbart.functional.norm import NormParams
 from jaxbart.functional.positions import Bias, dense_bias
 
 # The rows whose results will be read, or None for all. The others may come out as anything finite.
@@ -91,7 +90,7 @@ class Backend:
     def normalize(
         self, params: NormParams, x: Float[Array, "*rows width"], kind: NormType, epsilon: float
     ) -> Float[Array, "*rows width"]:
-        return (rms_norm if kind == "rms" else layer_norm)(params, x, epsilon=epsilon)
+        return (norm.rms_norm if kind == "rms" else norm.layer_norm)(params, x, epsilon=epsilon)
 
     def attention(
         self,
@@ -107,7 +106,7 @@ class Backend:
         return blockwise_attention(query, key, value, mask, scoring, bias, block=self.block)
 
     def quantize(self, x: Float[Array, "*rows width"]) -> Int8Matrix:
-        return quantize(x)
+        return int8.quantize(x)
 
     def log_sum_exp(self, logits: Float[Array, "*rows vocab"]) -> Float[Array, "*rows"]:
         return jax.nn.logsumexp(logits, -1)
@@ -140,27 +139,34 @@ def blockwise_attention(
     Its memory grows linearly with length, because the gradient computes each block again.
     """
     queries, keys = query.shape[-2], key.shape[-2]
-    blocks = math.ceil(queries / block)
-    size, dtype = math.ceil(queries / blocks), scoring.dtype or key.dtype
+    # A length that `jax.export` leaves open cannot be divided.
+    blocks = math.ceil(queries / block) if isinstance(queries, int) else 1
+    size, dtype = -(-queries // blocks), scoring.dtype or key.dtype
     if blocks > 1:
         # The blocks' gradients for these are summed in their type, where bfloat16 would drift.
         key, value = (x.astype(jnp.promote_types(dtype, jnp.float32)) for x in (key, value))
 
     def attend(start: Array | int) -> Array:
-        weights = grouped_query_weights(
+        own_key = dropout_key
+        if dropout_key is not None and blocks > 1:
+            own_key = jax.random.fold_in(dropout_key, start)
+        attended = attention.grouped_query_attention(
             lax.dynamic_slice_in_dim(query, start, size, axis=-2),
             key.astype(dtype),
+            value.astype(dtype),
             mask.dense(size, keys, start),
             bias=None if bias is None else dense_bias(bias, size, start),
             scale=scoring.scale,
             cap=scoring.soft_cap,
+            dropout_rate=dropout_rate,
+            dropout_key=own_key,
         )
-        weights = dropout_rows(weights, dropout_rate, dropout_key, start, queries)
-        return cast(mix_values(weights, value.astype(dtype)), scoring.dtype)
+        return cast(attended, scoring.dtype)
 
     if blocks == 1:
         # With so few keys, keeping the scores for the gradient costs little.
-        return attend(0) if keys <= block else jax.checkpoint(attend)(0)
+        has_few_keys = isinstance(keys, int) and keys <= block
+        return attend(0) if has_few_keys else jax.checkpoint(attend)(0)
     # Where blocks do not divide the queries, the last overlaps the one before it.
     starts = jnp.minimum(jnp.arange(blocks) * size, queries - size)
     *first, last = lax.map(jax.checkpoint(attend, prevent_cse=False), starts)

@@ -143,9 +143,8 @@ def _extend_groups(plan: Plan, search: Search, logits: Logits) -> tuple[Search, 
         (search.running, search.finished, logits),
     )
     firsts = jnp.arange(0, plan.beams, size, dtype=jnp.int32)
-    _, extended = lax.scan(
-        extend_group, jnp.full(plan.beams, NO_TOKEN, jnp.int32), (firsts, *groups)
-    )
+    none_chosen = jnp.full_like(search.running.tokens[:, 0], NO_TOKEN)
+    _, extended = lax.scan(extend_group, none_chosen, (firsts, *groups))
     running, finished, parents = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), extended)
     search = search._replace(running=running, finished=finished, length=search.length + 1)
     return search._replace(done=~search.live.any()), parents

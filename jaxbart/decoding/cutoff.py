@@ -48,7 +48,7 @@ def _cutoff_on_accelerator(scores: Scores, weights: Weights, wanted: float) -> R
         return _with_digit(scores, weights, wanted, cutoff, shift, bits=4), None
 
     shifts = jnp.arange(0, _BITS, 4, dtype=jnp.uint32)
-    return lax.scan(next_digit, jnp.uint32(0), shifts, reverse=True)[0]
+    return lax.scan(next_digit, jnp.zeros_like(scores[0], jnp.uint32), shifts, reverse=True)[0]
 
 
 def _with_digit(

@@ -23,7 +23,7 @@ def copy_from_source(
 
     A short match is a weak guess, so it is trusted for only a few tokens.
     """
-    size = len(history.source)
+    size = history.source.shape[0]
     source = jnp.pad(history.source, (_LONGEST_MATCH, count), constant_values=NO_TOKEN)
     suffix = history.last(_LONGEST_MATCH)
     unbroken, matched = jnp.ones(size, bool), jnp.zeros(size, jnp.int32)

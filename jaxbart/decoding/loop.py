@@ -20,6 +20,7 @@ from jaxbart.decoding.plan import Plan
 from jaxbart.decoding.processors import NO_TOKEN, resolve_bounds
 from jaxbart.decoding.sampler import extend_samples
 from jaxbart.decoding.search import Search, begin_search, give_up_if_due
+from jaxbart.functional.meshes import varying_alike
 
 
 class Rows(NamedTuple):
@@ -70,11 +71,19 @@ def begin(
 
     `indices` are the inputs' indices in their call, or by default in this batch.
     """
-    indices = jnp.arange(len(keys), dtype=jnp.int32) if indices is None else indices
+    indices = jnp.arange(keys.shape[0], dtype=jnp.int32) if indices is None else indices
     search = jax.vmap(begin_search)(plans, source, keys, indices)
     in_prompt = jnp.arange(plans.slots) < search.prompt_length[:, None, None] - 1
-    ancestry = jnp.broadcast_to(in_prompt, (len(keys), plans.beams, plans.slots))
+    ancestry = jnp.broadcast_to(in_prompt, (keys.shape[0], plans.beams, plans.slots))
     return State(cache, plans, search, ancestry)
+
+
+def as_stepped(step: Step, state: State) -> State:
+    """Inside `shard_map`, the state with the types that it has after a step, as a loop needs."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return state
+    rows = jax.vmap(_lay_out_rows)(state.plan, state.search, state.ancestry)
+    return varying_alike(state, like=step(state.cache, rows))
 
 
 def prefill(step: Step, cache: Any, prompts: Int[Array, "batch prompt"], slots: int) -> Any:
@@ -149,7 +158,7 @@ def _extend_together(state: State, rows: Rows, logits: Array) -> tuple[Search, A
 
 
 def _extend_in_turn(state: State, rows: Rows, logits: Array) -> tuple[Search, Array]:
-    batch = len(logits)
+    batch = logits.shape[0]
 
     def first_unfinished(start: Array | int) -> Array:
         indices = jnp.arange(batch)
@@ -221,7 +230,7 @@ def _extend_search(
 
     start = _Progress(search, ancestry, jnp.arange(plan.beams, dtype=jnp.int32), ~search.done)
     if plan.depth > 1:
-        end = lax.while_loop(lambda progress: progress.known, add_token, start)
+        end = lax.while_loop(lambda progress: progress.known, add_token, varying_alike(start))
     else:
         end = add_token(start)
     return end.search, end.ancestry

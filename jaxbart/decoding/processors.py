@@ -115,7 +115,7 @@ class BlockNgrams:
 
     def __call__(self, scores: Scores, history: History) -> Scores:
         text = history.source if self.of_source else history.tokens
-        starts = jnp.arange(max(len(text) - self.size + 1, 0))
+        starts = jnp.arange(jax.core.max_dim(text.shape[0] - self.size + 1, 0))
         ngrams = text[starts[:, None] + jnp.arange(self.size)]
         beginnings = ngrams[:, :-1]
         matches = (beginnings == history.last(self.size - 1)) & (beginnings >= 0)

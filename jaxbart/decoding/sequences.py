@@ -11,7 +11,15 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxbart.decoding.loop import State, Step, begin, decoding_step, prefill, scan_steps
+from jaxbart.decoding.loop import (
+    State,
+    Step,
+    as_stepped,
+    begin,
+    decoding_step,
+    prefill,
+    scan_steps,
+)
 from jaxbart.decoding.options import Options
 from jaxbart.decoding.phrases import Phrases
 from jaxbart.decoding.plan import Plan, make_plan
@@ -92,7 +100,7 @@ def with_prefixes(
     prompts: Int[Array, "batch prompt"], each: Sequence[Options]
 ) -> tuple[Int[Array, "batch longer"], list[Options]]:
     """Move each `decoder_prefix` out of the options, to between its prompt and the padding."""
-    ids = padded_ids([options.decoder_prefix for options in each], len(prompts))
+    ids = padded_ids([options.decoder_prefix for options in each], prompts.shape[0])
     if ids.shape[1] == 0:
         return prompts, list(each)
     places = (prompts != NO_TOKEN).sum(-1, keepdims=True) + jnp.arange(ids.shape[1])
@@ -140,7 +148,8 @@ def generate(
         [[[2, 3, 0]]]
     """
     require_integer("draft_length", draft_length, 0, 64)
-    each = for_each_input(options, len(source))
+    batch = jnp.shape(source)[0]  # `len` would refuse a size that `jax.export` leaves open.
+    each = for_each_input(options, batch)
     if key is None and each[0].do_sample:
         raise JaxbartError("do_sample needs a key, such as key=jax.random.key(0).")
     if prompts is not None:
@@ -152,24 +161,21 @@ def generate(
         for x in each
     ]
     # A search has no derivative, not even by a traced temperature.
-    plan = lax.stop_gradient(_stacked(plans, each, len(source)))
+    plan = lax.stop_gradient(_stacked(plans, each, batch))
     if prompts is not None:
         plan = replace(plan, prompt=jnp.int32(prompts))
     if required_phrases is not None:
-        plan = replace(plan, phrases=_given_phrases(required_phrases, each, len(source)))
+        plan = replace(plan, phrases=_given_phrases(required_phrases, each, batch))
 
     key = jax.random.key(0) if key is None else key
-    keys = jax.vmap(lambda: key, axis_size=len(source))()
+    keys = jax.vmap(lambda: key, axis_size=batch)()
     cache = prefill(step, make_cache(plan.slots), jnp.asarray(plan.prompt), plan.slots)
     if jax.default_backend() == "cpu":
         advance = partial(decoding_step, step, in_turn=True)
     else:
         advance = partial(scan_steps, step, steps=_STEPS_PER_CHECK)
-    state = lax.while_loop(
-        lambda state: ~state.search.done.all(),
-        advance,
-        begin(plan, cache, jnp.asarray(source, jnp.int32), keys),
-    )
+    state = begin(plan, cache, jnp.asarray(source, jnp.int32), keys)
+    state = lax.while_loop(lambda state: ~state.search.done.all(), advance, as_stepped(step, state))
     found = read_sequences(state)
     return found._replace(tokens=found.tokens[..., :width], log_probs=found.log_probs[..., :width])
 
@@ -196,6 +202,6 @@ def _given_phrases(tokens: Array, each: Sequence[Options], batch: int) -> Phrase
         if options.required_phrases:
             raise JaxbartError("Give required_phrases as an array or in the options, not both.")
     tokens = jnp.asarray(tokens, jnp.int32)
-    holds = tokens.ndim == 3 and len(tokens) == batch and tokens.size > 0
+    holds = tokens.ndim == 3 and tokens.shape[0] == batch and 0 not in tokens.shape
     require(holds, "The shape of required_phrases", tokens.shape, f"({batch}, phrases, tokens)")
     return Phrases(tokens, jnp.broadcast_to(jnp.array([x.phrases_in_order for x in each]), batch))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxbart.config import PRESETS, Config, Precision
-from jaxbart.engine.storage_types import in_precision, widened
+from jaxbart.engine.storage_types import in_precision
 from jaxbart.errors import JaxbartError, require
 from jaxbart.hub.checkpoint import Checkpoint, read_config
 from jaxbart.hub.family import NATIVE, Stored
@@ -19,6 +19,7 @@ from jaxbart.hub.module_file import ModuleFunction
 from jaxbart.hub.modules import holds_a_module, restore_module
 from jaxbart.hub.settings import Settings
 from jaxbart.hub.weights import build_params
+from jaxbart.layers.transformer import as_model
 from jaxbart.model import Model, from_module
 from jaxbart.tasks.base.runtime import Runtime
 
@@ -83,10 +84,9 @@ def _subject(model: Any, build: Any) -> Subject:
 
 
 def _rounded(runtime: Runtime, precision: Precision) -> Runtime:
-    model = runtime.weights.current()
-    if model.precision == precision:
+    if runtime.weights.current().precision == precision:
         return runtime
-    weights: Any = in_precision(widened(model), precision)
+    weights: Any = in_precision(as_model(runtime.params, runtime.config), precision)
     return Runtime(replace(runtime.checkpoint, params=weights))
 
 

@@ -32,10 +32,10 @@ def admit(replica: Replica, shape: Shape, state: State, requests: Mapping[int, R
     return state
 
 
-def keeps_prompts(replica: Replica, shape: Shape) -> bool:
-    """With an encoder, a prompt's keys and values would depend on the source too."""
-    is_long = shape.max_prompt_length > SHORTEST_KEPT
-    return is_long and not replica.config.has_encoder and replica.prompts.megabytes > 0
+def keeps_prompts(replica: Replica, shape: Shape, state: State) -> bool:
+    """Keys and values would depend on any source too, and a state serves no shorter prompt."""
+    is_reusable = not (replica.config.has_encoder or state.cache.states)
+    return is_reusable and shape.max_prompt_length > SHORTEST_KEPT and replica.prompts.megabytes > 0
 
 
 def prepare_for_prompts(replica: Replica, shape: Shape, state: State) -> None:

@@ -41,7 +41,7 @@ class SlotBatch:
         with lane.launching():
             self._state = programs.empty_state(flat, plan, **sizes)
         self._prepare_rounds(self._state)
-        if admission.keeps_prompts(replica, shape):
+        if admission.keeps_prompts(replica, shape, self._state):
             admission.prepare_for_prompts(replica, shape, self._state)
 
     @property
@@ -91,7 +91,7 @@ class SlotBatch:
         """Wait for the round, and settle the tickets that it finished."""
         done, sequences = jax.device_get(self._round)
         self._round = self._watched = None
-        if admission.keeps_prompts(self.replica, self.shape):
+        if admission.keeps_prompts(self.replica, self.shape, self._state):
             with self.lane.launching():
                 admission.keep_prompts(self.replica, self.shape, self._state, self._admitted)
         for slot, ticket in enumerate(self._slots):

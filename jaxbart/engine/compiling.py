@@ -23,7 +23,6 @@ from jaxbart.collector import collector_paused
 from jaxbart.engine.background import in_background
 from jaxbart.engine.fingerprint import compiler_settings, fingerprint
 from jaxbart.engine.weights import FlatModel
-from jaxbart.layers.transformer import Transformer
 
 # These save a fifth of the time of compiling.
 _QUICK_PRESET = {"xla_cpu_opt_preset": "CPU_OPT_PRESET_FAST_COMPILE"}
@@ -109,8 +108,7 @@ class Program:
         # Tracing stays in this thread, whose JAX settings it follows.
         with collector_paused(objects_last=False), _traced_code(entry and fingerprint(None)):
             lowered = self.jitted(**static).lower(flat, *arguments)
-        is_stock = type(flat.unflatten()) is Transformer
-        runs_kernels = is_stock and flat.is_on_one_cpu and has_kernels()
+        runs_kernels = flat.unflatten().has_stock_layers and flat.is_on_one_cpu and has_kernels()
         options = self._options_beside_kernels(arguments) if runs_kernels else {}
         # XLA's passes use one core, so the next program is traced and compiled meanwhile.
         return Prepared(in_background(_compile, lowered, options, entry), lowered.out_info)

@@ -81,7 +81,7 @@ def empty_state(flat: FlatModel, plan: Plan, *, slots: int, max_source_length: i
             jnp.ones((slots, max_source_length), bool),
         )
         encoded = model.encode_padded(ids, mask, context) if has_encoder else None
-        return new_cache(model, plan.slots, encoded, mask, context)
+        return new_cache(model, plan.slots, encoded, mask, context, plan.beams * plan.depth)
 
     cache = jax.tree.map(jnp.zeros_like, jax.eval_shape(cache_for_any_source))
     cache = divide_by_heads(cache, flat)
@@ -142,11 +142,12 @@ def start(
 
     With a `chunk`, prompts are read that many tokens at a time, after those that are `known`.
     """
-    own, memories, source_mask = state.cache
+    own, states, memories, source_mask = state.cache
     prompt_slots, slots = plans.max_prompt_length - 1, moves.slots
     own = jax.tree.map(lambda x: x[..., :prompt_slots, :][slots], own)
     cache = DecoderCache(
         jax.tree.map(jnp.zeros_like if known is None else partial(_known_part, known, chunk), own),
+        jax.tree.map(lambda x: jnp.zeros_like(x[slots]), states),
         jax.tree.map(lambda x: x[slots], memories),
         sources[:, : source_mask.shape[1]] != NO_TOKEN,
     )

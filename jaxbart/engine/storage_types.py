@@ -13,6 +13,7 @@ from jaxbart.config import Precision
 from jaxbart.functional.int8 import quantize_rotated
 from jaxbart.functional.linear import widen
 from jaxbart.layers.basic import Embedding, Linear
+from jaxbart.layers.replaced import Replaced
 from jaxbart.layers.transformer import TaskHead, Transformer
 
 
@@ -36,27 +37,22 @@ def compacted(model: Transformer) -> Transformer:
         fits = narrower.to_float16(rows[:1], narrow[:1]) and narrower.to_float16(rows, narrow)
         return jnp.asarray(narrow) if fits else weight
 
-    return with_weights(model, if_exact, within_users_layers=False)
+    return with_weights(model, if_exact, left=TaskHead | Replaced)
 
 
 def in_precision(model: Transformer, precision: Precision) -> Transformer:
     """A copy of a float32 model, in which our linear layers and embeddings have that precision."""
     convert = jax.jit(quantize_rotated) if precision == "int8" else jnp.bfloat16
-    copy = with_weights(model, convert, within_users_layers=True)
+    copy = with_weights(model, convert, left=TaskHead)
     copy.precision = precision
     return copy
 
 
-def with_weights(
-    model: Transformer, convert: Callable[[Array], Any], *, within_users_layers: bool
-) -> Transformer:
-    """A copy, with `convert` applied to the weight of each linear layer and embedding of ours."""
+def with_weights(model: Transformer, convert: Callable[[Array], Any], left: Any) -> Transformer:
+    """A copy, with `convert` applied to the weight of each linear layer and embedding of ours.
 
-    def stops_at(node: Any) -> bool:
-        is_users = callable(node) and not type(node).__module__.startswith(("jaxbart.", "flax."))
-        # A task's head is small, and stays as exact as it is.
-        is_left = isinstance(node, TaskHead) or (is_users and not within_users_layers)
-        return node is not model and (is_left or isinstance(node, Linear | Embedding))
+    Nodes of the types `left` stay as they are. A task's head is small, and worth keeping exact.
+    """
 
     def converted(node: Any) -> Any:
         def leaf(path: Any, array: Array) -> Any:
@@ -66,4 +62,6 @@ def with_weights(
             return jax.tree.map(lambda x: x, node)
         return jax.tree.map_with_path(leaf, node, is_leaf=lambda x: hasattr(x, "_fields"))
 
-    return jax.tree.map(converted, model, is_leaf=stops_at)
+    return jax.tree.map(
+        converted, model, is_leaf=lambda x: isinstance(x, left | Linear | Embedding)
+    )

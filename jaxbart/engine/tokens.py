@@ -82,9 +82,14 @@ def generate_tokens(
             f"The source {given.ids.shape} and source_mask {mask.shape} must both begin with "
             "(batch, source)."
         )
-    each = for_each_input(options, len(mask))
+    batch, length = mask.shape
+    if not (config.has_encoder or isinstance(length, int)):
+        raise JaxbartError(
+            "The prompts' length sizes the cache; export them padded to a fixed one."
+        )
+    each = for_each_input(options, batch)
     for own in each:
-        prompt_length = 0 if config.has_encoder else mask.shape[1] + len(own.decoder_prefix)
+        prompt_length = 0 if config.has_encoder else length + len(own.decoder_prefix)
         own.check_fits(config.vocab_size, config.max_position_embeddings, prompt_length)
     if source_mask is None and source_ids is not None:
         padding = [[NO_TOKEN if own.padding_id is None else own.padding_id] for own in each]
@@ -98,7 +103,7 @@ def generate_tokens(
         is_encoded = encoder_outputs is not None
         encoded = given.ids if is_encoded else model.encode_padded(given.ids, mask, context)
         inputs = _Inputs(model, encoded, None)
-        prompts = padded_ids([own.prompt for own in each], len(mask))
+        prompts = padded_ids([own.prompt for own in each], batch)
     else:
         padding_last = jnp.argsort(~mask, stable=True)
         prompts, each = with_prefixes(jnp.take_along_axis(source, padding_last, 1), each)
@@ -113,9 +118,13 @@ def generate_tokens(
         rows = rows._replace(tokens=_decoder_inputs(constants, rows.tokens, rows.positions))
         return decode(constants.model, context, cache, rows)
 
+    def make_cache(slots: int) -> DecoderCache:
+        rows = each[0].beams * (1 + draft_length)
+        return new_cache(constants.model, slots, constants.encoded, mask, context, rows)
+
     found = decoding.generate(
         run,
-        lambda slots: new_cache(constants.model, slots, constants.encoded, mask, context),
+        make_cache,
         each if len(each) > 1 else each[0],
         source=source if source_ids is not None else jnp.full_like(source, NO_TOKEN),
         prompts=None if config.has_encoder else prompts,

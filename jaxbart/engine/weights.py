@@ -153,9 +153,8 @@ class WeightStore:
             if self._module is not None and self._has_changed():
                 self._last_seen, module = jax.tree.flatten(self._module), self._module
                 # With our own layers, it shares its compiled programs with other such models.
-                is_stock = module.has_stock_layers
-                model = Transformer(module.params, module.config) if is_stock else module
-                model = jax.tree.map(jax.numpy.asarray, model.for_inference())
+                stock = module.has_stock_layers and Transformer(module.params, module.config)
+                model = jax.tree.map(jax.numpy.asarray, stock or module.for_inference())
                 self._current = compacted(model) if self._was_compact else model
                 # Requests that are under way keep the old weights, and with them the old prompts.
                 self._replicas, self.prompts = {}, PromptCache(self.prompts.megabytes)

@@ -3,7 +3,6 @@
 Nothing here imports Flax, and everything works under `jit`, `vmap` and `grad`.
 """
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxbart.functional.attention import (
@@ -34,6 +33,7 @@ from jaxbart.functional.rotary import Rotary, rotary_positions
 from jaxbart.functional.spec import BlockSpec
 
 if TYPE_CHECKING:
+    from jaxbart.layers.decoder import cached_decoder
     from jaxbart.layers.functions import (
         block,
         cross_attention,
@@ -45,6 +45,7 @@ if TYPE_CHECKING:
         project_memory,
         self_attention,
     )
+    from jaxbart.layers.recurrence import recurrence
 
 __all__ = [
     "BlockSpec",
@@ -54,6 +55,7 @@ __all__ = [
     "append_to_cache",
     "attention_weights",
     "block",
+    "cached_decoder",
     "causal_mask",
     "cross_attention",
     "decoder_step",
@@ -76,6 +78,7 @@ __all__ = [
     "padding_mask",
     "project_memory",
     "quantize",
+    "recurrence",
     "relative_position_bias",
     "rms_norm",
     "rotary_positions",
@@ -89,6 +92,8 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Functions that run whole layers are built on the equations here, so they load late."""
-    if name in __all__:
-        return getattr(importlib.import_module("jaxbart.layers.functions"), name)
-    raise AttributeError(f"module 'jaxbart.functional' has no attribute {name!r}")
+    if name not in __all__:
+        raise AttributeError(f"module 'jaxbart.functional' has no attribute {name!r}")
+    from jaxbart.layers import decoder, functions, recurrence
+
+    return getattr({"cached_decoder": decoder, "recurrence": recurrence}.get(name, functions), name)

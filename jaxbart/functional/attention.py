@@ -1,7 +1,5 @@
 """Scaled dot-product attention (Vaswani et al. 2017, section 3.2.1), and its modern variants."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
@@ -31,6 +29,8 @@ def attention_weights(
     mask: Bool[Array, "..."] | None = None,
     *,
     bias: Float[Array, "..."] | None = None,
+    scale: float | None = None,
+    cap: float = 0.0,
 ) -> Float[Array, "*batch query key"]:
     """softmax(Q Kᵀ / sqrt(width) + bias), in float32.
 
@@ -40,6 +40,8 @@ def attention_weights(
         mask: true where a query may attend to a key. A masked key gets a weight of exactly 0, and
             a query whose keys are all masked gets zeros, not NaN.
         bias: added to the scores. Like the mask, it broadcasts to `[*batch, query, key]`.
+        scale: multiplies the scores; by default 1 / sqrt(width).
+        cap: a `soft_cap` on the scores, applied before the bias.
 
     Examples:
         >>> mask = jnp.array([[True, True, False]])
@@ -48,8 +50,16 @@ def attention_weights(
     """
     if query.shape[-1] != key.shape[-1]:
         raise JaxbartError(f"Queries {query.shape} and keys {key.shape} must have the same width.")
+    if mask is not None and mask.dtype != bool:
+        raise JaxbartError(f"The mask must be boolean (true to attend), not {mask.dtype}.")
     scores = einsum("...qw,...kw->...qk", query.astype(key.dtype), key)
-    return _masked_softmax(scores / math.sqrt(query.shape[-1]), mask, bias)
+    scores = soft_cap(scores * (query.shape[-1] ** -0.5 if scale is None else scale), cap)
+    if bias is not None:
+        scores += bias
+    if mask is not None:
+        scores = jnp.where(mask, scores, jnp.finfo(scores.dtype).min)
+    weights = jax.nn.softmax(scores)
+    return weights if mask is None else weights * mask
 
 
 def scaled_dot_product_attention(
@@ -59,6 +69,8 @@ def scaled_dot_product_attention(
     mask: Bool[Array, "..."] | None = None,
     *,
     bias: Float[Array, "..."] | None = None,
+    scale: float | None = None,
+    cap: float = 0.0,
     dropout_rate: float = 0.0,
     dropout_key: Array | None = None,
 ) -> Float[Array, "*batch query value_width"]:
@@ -72,6 +84,8 @@ def scaled_dot_product_attention(
         value: a vector for each key. The result is a weighted mean of these.
         mask: true where a query may attend to a key, as for `attention_weights`.
         bias: added to the scores.
+        scale: as for `attention_weights`.
+        cap: as for `attention_weights`.
         dropout_rate: for the attention weights.
         dropout_key: a random key. Without one, there is no dropout.
 
@@ -80,7 +94,8 @@ def scaled_dot_product_attention(
         >>> scaled_dot_product_attention(jnp.ones((1, 4)), jnp.ones((2, 4)), values).tolist()
         [[2.0]]
     """
-    weights = dropout(attention_weights(query, key, mask, bias=bias), dropout_rate, dropout_key)
+    weights = attention_weights(query, key, mask, bias=bias, scale=scale, cap=cap)
+    weights = dropout(weights, dropout_rate, dropout_key)
     return einsum("...qk,...kw->...qw", weights.astype(value.dtype), value)
 
 
@@ -93,6 +108,8 @@ def grouped_query_attention(
     bias: Float[Array, "..."] | None = None,
     scale: float | None = None,
     cap: float = 0.0,
+    dropout_rate: float = 0.0,
+    dropout_key: Array | None = None,
 ) -> Float[Array, "*batch heads query value_width"]:
     """Attention in which each group of query heads shares keys and values (Ainslie et al. 2023).
 
@@ -104,58 +121,36 @@ def grouped_query_attention(
         value: the values of each group.
         mask: `[*batch, query, key]`, true to attend, and the same for every head.
         bias: `[*batch, heads, query, key]`, added to the scores.
-        scale: multiplies the scores; by default 1 / sqrt(width).
-        cap: a `soft_cap` on the scores, applied before the bias.
+        scale: as for `attention_weights`.
+        cap: as for `attention_weights`.
+        dropout_rate: for the attention weights.
+        dropout_key: a random key. Without one, there is no dropout.
 
     Examples:
         >>> query, shared = jnp.ones((8, 5, 16)), jnp.ones((2, 7, 16))
         >>> grouped_query_attention(query, shared, shared).shape
         (8, 5, 16)
     """
-    weights = grouped_query_weights(query, key, mask, bias=bias, scale=scale, cap=cap)
-    return mix_values(weights, value)
-
-
-def grouped_query_weights(
-    query: Float[Array, "*#batch heads query width"],
-    key: Float[Array, "*#batch groups key width"],
-    mask: Bool[Array, "..."] | None = None,
-    *,
-    bias: Float[Array, "..."] | None = None,
-    scale: float | None = None,
-    cap: float = 0.0,
-) -> Float[Array, "*batch heads query key"]:
-    """The weights of `grouped_query_attention`, in float32."""
-    scores = _by_group("...qw,...kw->...qk", query.astype(key.dtype), key)
-    scores = soft_cap(scores * (query.shape[-1] ** -0.5 if scale is None else scale), cap)
-    return _masked_softmax(scores, None if mask is None else mask[..., None, :, :], bias)
-
-
-def mix_values(
-    weights: Float[Array, "*#batch heads query key"],
-    value: Float[Array, "*#batch groups key width"],
-) -> Float[Array, "*batch heads query width"]:
-    return _by_group("...qk,...kw->...qw", weights.astype(value.dtype), value)
-
-
-def _by_group(subscripts: str, per_head: Array, per_group: Array) -> Array:
-    """A matrix multiplication in which the heads of a group count as further rows."""
-    *batch, heads, queries, width = per_head.shape
-    groups = per_group.shape[-3]
+    heads, groups = query.shape[-3], key.shape[-3]
     if heads % groups:
         raise JaxbartError(f"{heads} query heads cannot share {groups} key-value heads equally.")
-    product = einsum(subscripts, per_head.reshape(*batch, groups, -1, width), per_group)
-    return product.reshape(*product.shape[:-3], heads, queries, -1)
 
+    def by_group(x: Array) -> Float[Array, "*batch groups heads_in_group rows columns"]:
+        *batch, count, rows, columns = (1,) * (3 - x.ndim) + x.shape
+        return x.reshape(*batch, min(groups, count), max(count // groups, 1), rows, columns)
 
-def _masked_softmax(scores: Array, mask: Array | None, bias: Array | None) -> Array:
-    if bias is not None:
-        scores += bias
-    if mask is None:
-        return jax.nn.softmax(scores)
-    if mask.dtype != bool:
-        raise JaxbartError(f"The mask must be boolean (true to attend), not {mask.dtype}.")
-    return jax.nn.softmax(jnp.where(mask, scores, jnp.finfo(scores.dtype).min)) * mask
+    attended = scaled_dot_product_attention(
+        by_group(query),
+        by_group(key),
+        by_group(value),
+        None if mask is None else mask[..., None, None, :, :],
+        bias=None if bias is None else by_group(bias),
+        scale=scale,
+        cap=cap,
+        dropout_rate=dropout_rate,
+        dropout_key=dropout_key,
+    )
+    return attended.reshape(*attended.shape[:-4], heads, *attended.shape[-2:])
 
 
 def split_heads(

@@ -83,7 +83,7 @@ def write_slots[Tree](cache: Tree, new: Tree, offset: Offset) -> Tree:
         return lax.dynamic_update_slice_in_dim(slots, rows, start, -2, allow_negative_indices=False)
 
     def write_batch(slots: Array, rows: Array) -> Array:
-        if len(slots) == 1:  # With `vmap` this is a scatter, which is slow to compile.
+        if slots.shape[0] == 1:  # With `vmap` this is a scatter, which is slow to compile.
             return write(slots, rows, jnp.reshape(offset, ()))
         return jax.vmap(write)(slots, rows, jnp.broadcast_to(offset, slots.shape[:1]))
 

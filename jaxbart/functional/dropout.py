@@ -1,11 +1,10 @@
 """Dropout with explicit keys. No key means no dropout."""
 
-import math
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, UInt32
+from jaxtyping import Array, Float
 
 
 def dropout(x: Float[Array, "*shape"], rate: float, key: Array | None) -> Float[Array, "*shape"]:
@@ -24,30 +23,8 @@ def dropout(x: Float[Array, "*shape"], rate: float, key: Array | None) -> Float[
     """
     if key is None or rate == 0:
         return x
-    return _drop(x, rate, key, _count(x.shape))
-
-
-def dropout_rows(
-    x: Float[Array, "*batch some width"],
-    rate: float,
-    key: Array | None,
-    start: Array | int,
-    rows: int,
-) -> Float[Array, "*batch some width"]:
-    """`dropout` for a slice of a larger array, which has `rows` rows; `x` begins at `start`."""
-    if key is None or rate == 0:
-        return x
-    *batch, some, width = x.shape
-    first_row = _count((*batch, 1, 1)) * rows + jnp.uint32(start)
-    return _drop(x, rate, key, first_row * width + _count((some, width)))
-
-
-def _count(shape: tuple[int, ...]) -> UInt32[Array, "*shape"]:
-    return jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
-
-
-def _drop(x: Array, rate: float, key: Array, index: UInt32[Array, "*shape"]) -> Array:
-    """Hash the key with each element's index. JAX's generators would dominate a step on a CPU."""
+    # Hash the key with each element's index. JAX's generators would dominate a step on a CPU.
+    index = jnp.arange(x.size, dtype=jnp.uint32).reshape(x.shape)
     words = jax.random.key_data(key)
     start = _scramble(words[0], _scramble(words[-1], words[0]))
     bits = _scramble(index + start, _scramble(start, words[-1]))

@@ -7,9 +7,7 @@ from jaxtyping import Array
 from jaxbart.config import Config
 from jaxbart.functional import params
 from jaxbart.functional.params import Parameter, Params, Spec
-from jaxbart.functional.spec import BlockSpec
-
-_ANY_HEADS = BlockSpec(heads=1)
+from jaxbart.functional.spec import BlockSpec, attention_spec
 
 
 def init(config: Config, key: Array) -> Params:
@@ -37,6 +35,7 @@ def init_block(
     spec: BlockSpec,
     *,
     reads_source: bool = False,
+    head_width: int = 0,
     gated: bool = False,
     use_bias: bool = True,
     std: float = 0.02,
@@ -49,6 +48,7 @@ def init_block(
         hidden: the width of the feed-forward network's hidden layer.
         spec: the block's settings.
         reads_source: add cross-attention, as in a decoder.
+        head_width: the width of one head; 0 means `width / spec.heads`.
         gated: give the feed-forward network a gate.
         use_bias: give the linear layers biases.
         std: the standard deviation of the normal weights.
@@ -57,20 +57,31 @@ def init_block(
         >>> sorted(init_block(jax.random.key(0), 8, 16, BlockSpec(heads=2)))
         ['feed_forward', 'feed_forward_norm', 'self_attention', 'self_attention_norm']
     """
-    layer = params.layer_spec(
-        width, hidden, spec, head_width=0, reads_source=reads_source, gated=gated, use_bias=use_bias
-    )
+    parts = {"reads_source": reads_source, "gated": gated, "use_bias": use_bias}
+    layer = params.layer_spec(width, hidden, spec, head_width=head_width, **parts)
     return _draw(layer, key, std)
 
 
 def init_self_attention(
-    key: Array, width: int, *, use_bias: bool = True, std: float = 0.02
+    key: Array,
+    width: int,
+    *,
+    heads: int = 1,
+    key_value_heads: int = 0,
+    head_width: int = 0,
+    query_key_norm: bool = False,
+    use_bias: bool = True,
+    std: float = 0.02,
 ) -> Params:
-    """Random parameters for `self_attention`, with any number of heads that divides `width`.
+    """Random parameters for `self_attention`.
 
     Args:
         key: a random key.
         width: the model's width.
+        heads: the number of query heads. It matters only with the next arguments.
+        key_value_heads: fewer than `heads` for grouped-query attention; 0 means as many.
+        head_width: the width of one head; 0 means `width / heads`.
+        query_key_norm: put an RMS norm on each head's queries and keys.
         use_bias: give the linear layers biases.
         std: the standard deviation of the normal weights.
 
@@ -78,17 +89,28 @@ def init_self_attention(
         >>> init_self_attention(jax.random.key(0), 8)["query_key_value"]["weight"].shape
         (24, 8)
     """
-    return _draw(params.self_attention_spec(width, _ANY_HEADS, 0, use_bias), key, std)
+    spec = attention_spec(heads, key_value_heads, query_key_norm=query_key_norm)
+    return _draw(params.self_attention_spec(width, spec, head_width, use_bias), key, std)
 
 
 def init_cross_attention(
-    key: Array, width: int, *, use_bias: bool = True, std: float = 0.02
+    key: Array,
+    width: int,
+    *,
+    heads: int = 1,
+    key_value_heads: int = 0,
+    head_width: int = 0,
+    use_bias: bool = True,
+    std: float = 0.02,
 ) -> Params:
     """Random parameters for `project_memory` and `cross_attention`.
 
     Args:
         key: a random key.
         width: the model's width.
+        heads: the number of query heads. It matters only with the next arguments.
+        key_value_heads: fewer than `heads` for grouped-query attention; 0 means as many.
+        head_width: the width of one head; 0 means `width / heads`.
         use_bias: give the linear layers biases.
         std: the standard deviation of the normal weights.
 
@@ -96,7 +118,8 @@ def init_cross_attention(
         >>> sorted(init_cross_attention(jax.random.key(0), 8))
         ['key_value', 'output', 'query']
     """
-    return _draw(params.cross_attention_spec(width, _ANY_HEADS, 0, use_bias), key, std)
+    spec = attention_spec(heads, key_value_heads)
+    return _draw(params.cross_attention_spec(width, spec, head_width, use_bias), key, std)
 
 
 def init_feed_forward(

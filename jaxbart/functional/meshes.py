@@ -1,4 +1,4 @@
-"""Running on a mesh with explicit axes, which is what `jax.make_mesh` gives by default."""
+"""Running inside `shard_map`, and on the explicit axes that `jax.make_mesh` gives by default."""
 
 import functools
 from collections.abc import Callable
@@ -42,3 +42,20 @@ def on_any_mesh[**P, R](function: Callable[P, R]) -> Callable[P, R]:
 def _rows_of(batch: Any) -> PartitionSpec:
     arrays = [x for x in jax.tree.leaves(batch) if isinstance(x, jax.Array) and x.ndim > 1]
     return PartitionSpec(jax.typeof(arrays[0]).sharding.spec[0]) if arrays else PartitionSpec()
+
+
+def varying_alike[Tree](tree: Tree, like: Any = None) -> Tree:
+    """Inside `shard_map`, mark every array as differing between devices wherever any of them does.
+
+    JAX wants that of the results of two branches, and of a loop's state before and after a step.
+    """
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return tree
+    axes = {axis for x in jax.tree.leaves((tree, like)) for axis in _varying_axes(x)}
+    return jax.tree.map(
+        lambda x: jax.lax.pcast(x, tuple(sorted(axes - _varying_axes(x))), to="varying"), tree
+    )
+
+
+def _varying_axes(x: Any) -> frozenset[Any]:
+    return jax.typeof(x).manual_axis_type.varying

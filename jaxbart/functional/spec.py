@@ -1,6 +1,7 @@
 """What one layer needs to know besides its parameters."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from jaxbart.config import Activation, Config, NormPlacement, NormType, Side
 from jaxbart.functional.positions import RelativeBuckets
@@ -44,6 +45,21 @@ class BlockSpec:
     norm_type: NormType = "layer"
     norm_epsilon: float = 1e-5
     norm_bias: bool = True
+
+
+def attention_spec(
+    heads: int, groups: int = 0, scaled: bool = True, dropout_rate: float = 0.0, **others: Any
+) -> BlockSpec:
+    """For an attention that stands alone. Any norm on its queries and keys is an RMS norm."""
+    return BlockSpec(
+        heads=heads,
+        key_value_heads=groups,
+        scale_attention=scaled,
+        attention_dropout=dropout_rate,
+        norm_type="rms",
+        norm_epsilon=1e-6,
+        **others,
+    )
 
 
 def block_spec(config: Config, side: Side, layer: int = 0) -> BlockSpec:

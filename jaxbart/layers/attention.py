@@ -1,5 +1,6 @@
 """Multi-head attention (Vaswani et al. 2017, section 3.2.2), over a sequence or its source."""
 
+import inspect
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,7 +12,8 @@ from jaxtyping import Array, Float, Int
 
 from jaxbart.backends import operations
 from jaxbart.backends.plain import Scoring, as_floats, cast
-from jaxbart.functional.attention import grouped_query_weights, merge_heads, split_heads
+from jaxbart.functional import attention
+from jaxbart.functional.attention import merge_heads, split_heads
 from jaxbart.functional.cache import KeyValues
 from jaxbart.functional.masks import MaskLike
 from jaxbart.functional.params import Params
@@ -19,8 +21,8 @@ from jaxbart.functional.positions import dense_bias
 from jaxbart.functional.rotary import rotary_positions
 from jaxbart.functional.spec import BlockSpec
 from jaxbart.layers.base import Child, Layer, pytree
-from jaxbart.layers.basic import basic_layers
-from jaxbart.layers.calls import project
+from jaxbart.layers.basic import basic_layers, project
+from jaxbart.layers.cache import takes_key_values
 from jaxbart.layers.context import Context, Keywords
 
 
@@ -66,6 +68,7 @@ class _Attention(Layer):
 class SelfAttention(_Attention):
     query_key_value: Child
     relative_bias: Any = None
+    window = 0  # In a block, it is the block that has one.
 
     def __init__(self, params: Params, spec: BlockSpec) -> None:
         super().__init__(params, spec)
@@ -73,7 +76,7 @@ class SelfAttention(_Attention):
 
     @property
     def reads_positions(self) -> bool:  # type: ignore[override]
-        return type(self).apply_positions is not SelfAttention.apply_positions
+        return inspect.unwrap(type(self).apply_positions) is not SelfAttention.apply_positions
 
     @property
     def fused_heads(self) -> tuple[int, ...]:
@@ -99,6 +102,7 @@ class SelfAttention(_Attention):
         query, key = (rotary_positions(x, positions, self.rotary) for x in (query, key))
         return query, key
 
+    @takes_key_values
     def __call__(
         self,
         x: Float[Array, "*batch query model"],
@@ -116,9 +120,11 @@ class SelfAttention(_Attention):
             causal: let each token attend only to itself and to earlier tokens.
             dropout_key: a random key. Without one, there is no dropout.
             **keywords: what a replaced layer is given, such as `bias`, `positions` and `cache`.
+                With a `cache` from `empty_cache` and an `offset`, as `functional.block` takes
+                them, the call returns the output and the new cache.
         """
         context = Context.of(self, x, mask=mask, dropout_key=dropout_key, **keywords)
-        context = context.with_positions(x)
+        context = context.with_positions(x).looking_back(causal).with_window(self.window)
         positions = jnp.broadcast_to(jnp.asarray(context.positions), x.shape[:-1])
 
         query, key, value = self._project_fused(self.query_key_value, x, context)
@@ -127,9 +133,8 @@ class SelfAttention(_Attention):
 
         seen = KeyValues(key, value)
         if cache := context.cache:
-            seen = cache.extend(KeyValues(cast(key, cache.dtype), cast(value, cache.dtype)))
-        if causal:
-            context = replace(context, mask=replace(context.mask, causal=True))
+            new = KeyValues(cast(key, cache.dtype), cast(value, cache.dtype))
+            seen = cache.write(cache.next_name(), new)
         if self.relative:
             context = context.with_relative_bias(self.relative_bias[...], self.relative)
         return self._attend(query, seen, context, is_cross=False)
@@ -151,6 +156,11 @@ class CrossAttention(_Attention):
         key, value = self._project_fused(self.key_value, source, Context.of(self, source, context))
         return KeyValues(_normalized(self.key_norm, key), value)
 
+    def memory_in(self, context: Context, source: Array) -> KeyValues:
+        """`memory` in a model's precision. A subclass's own method is told nothing of that."""
+        is_overridden = "memory" in vars(self)
+        return self.memory(source) if is_overridden else self.memory(source, context=context)
+
     def __call__(
         self,
         x: Float[Array, "*batch query model"],
@@ -171,7 +181,7 @@ class CrossAttention(_Attention):
         """
         context = Context.of(self, x, mask=mask, dropout_key=dropout_key, **keywords)
         if not isinstance(source, KeyValues):
-            source = memory_of(self, source, replace(context, token_mask=None))
+            source = self.memory_in(replace(context, token_mask=None), source)
         query = split_heads(project(self.query, x, context), self.heads)
         return self._attend(_normalized(self.query_norm, query), source, context, is_cross=True)
 
@@ -186,11 +196,6 @@ def split_fused(fused: Any, shares: Sequence[int], shards: int) -> list[Any]:
     pieces = fused if shards == 1 else fused.reshape(*rows, shards, -1)
     ends = [pieces.shape[-1] * end // sum(shares) for end in itertools.accumulate(shares[:-1])]
     return [part.reshape(*rows, -1) for part in library.split(pieces, ends, axis=-1)]
-
-
-def memory_of(attention: CrossAttention, source: Array, context: Context) -> KeyValues:
-    is_ours = type(attention).memory is CrossAttention.memory
-    return attention.memory(source, context=context) if is_ours else attention.memory(source)
 
 
 def as_cached(memory: KeyValues, context: Context) -> KeyValues:
@@ -211,10 +216,10 @@ def _normalized(norm: Child | None, heads: Array) -> Array:
 
 def _weights(query: Array, key: Array, context: Context, scoring: Scoring) -> Array:
     queries, bias = query.shape[-2], context.bias
-    return grouped_query_weights(
+    return attention.attention_weights(
         query,
-        key,
-        context.mask.dense(queries, key.shape[-2]),
+        jnp.repeat(key, query.shape[-3] // key.shape[-3], axis=-3),
+        context.mask.dense(queries, key.shape[-2])[..., None, :, :],
         bias=None if bias is None else dense_bias(bias, queries),
         scale=scoring.scale,
         cap=scoring.soft_cap,

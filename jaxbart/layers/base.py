@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.typing import DTypeLike
 
-# A layer of ours, or whatever a user has put in its place.
+# A layer of ours, or a `Replaced` around whatever a user has put in its place.
 Child = Callable[..., Any]
 
 

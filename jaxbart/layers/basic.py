@@ -8,10 +8,11 @@ from jaxtyping import Array, Float, Int
 from jaxbart.backends import operations
 from jaxbart.backends.plain import Multiplying
 from jaxbart.config import Activation, NormType
+from jaxbart.functional.activations import activate
 from jaxbart.functional.linear import embed
 from jaxbart.functional.params import Params
 from jaxbart.functional.spec import BlockSpec
-from jaxbart.layers.base import Layer, pytree
+from jaxbart.layers.base import Child, Layer, pytree
 from jaxbart.layers.context import Context
 from jaxbart.sharding import gather_weights
 
@@ -48,6 +49,15 @@ class Linear(_Matrix):
             is_logits: return float32, whatever type the layer computes in.
         """
         return self._multiply(x, context, activation, is_logits)
+
+
+def project(
+    linear: Child, x: Array, context: Context, activation: Activation | None = None, **how: Any
+) -> Array:
+    """Call a linear layer. Ours applies the activation in its kernel."""
+    if isinstance(linear, Linear):
+        return linear(x, activation=activation, context=context, **how)
+    return activate(linear(x), activation)
 
 
 @pytree

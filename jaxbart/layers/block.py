@@ -14,8 +14,8 @@ from jaxbart.functional.params import Params
 from jaxbart.functional.spec import BlockSpec
 from jaxbart.layers.attention import CrossAttention, SelfAttention
 from jaxbart.layers.base import Child, Layer, pytree
-from jaxbart.layers.basic import basic_layers
-from jaxbart.layers.calls import call, project
+from jaxbart.layers.basic import basic_layers, project
+from jaxbart.layers.cache import takes_key_values
 from jaxbart.layers.context import Context, Keywords
 
 
@@ -81,12 +81,14 @@ class Block(Layer):
         """What the block was built from. To change it, change or replace the children."""
         return self._spec
 
+    @takes_key_values
     def __call__(
         self,
         x: Float[Array, "*batch query model"],
         source: Float[Array, "*batch source model"] | KeyValues | None = None,
         *,
         mask: MaskLike = None,
+        causal: bool = False,
         memory_mask: MaskLike = None,
         dropout_key: Array | None = None,
         **keywords: Unpack[Keywords],
@@ -97,13 +99,16 @@ class Block(Layer):
             x: the hidden states.
             source: the encoder's output, or its keys and values.
             mask: for self-attention: `[..., query, key]`, true to attend.
-            memory_mask: the same for cross-attention.
+            causal: let each token attend only to itself and to earlier tokens.
+            memory_mask: for cross-attention, true to attend.
             dropout_key: a random key. Without one, there is no dropout.
             **keywords: what a replaced layer is given, such as `bias`, `positions` and `cache`.
+                With a `cache` from `empty_cache` and an `offset`, as `functional.block` takes
+                them, the call returns the output and the new cache.
         """
         masks = {"mask": mask, "memory_mask": memory_mask}
         context = Context.of(self, x, dropout_key=dropout_key, **masks, **keywords)
-        context = context.with_positions(x)
+        context = context.with_positions(x).looking_back(causal)
         keys = iter(split_key(context.dropout_key, 6))
 
         def residual(name: str, x: Array, *source: Any, context: Context) -> Array:
@@ -113,7 +118,7 @@ class Block(Layer):
                 (_unchanged, norm) if self._spec.norm_placement == "post" else (norm, _unchanged)
             )
             context = replace(context, dropout_key=next(keys))
-            update = call(getattr(self, name), before(x), *source, context=context)
+            update = getattr(self, name)(before(x), *source, context=context)
             update = getattr(self, f"{name}_output_norm", _unchanged)(update)
             return context.cast(after(x + dropout(update, self._spec.dropout, next(keys))))
 

@@ -1,6 +1,5 @@
 """Everything that a layer is told besides its input, in one value."""
 
-import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypedDict
@@ -12,50 +11,10 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxbart.backends.plain import cast
 from jaxbart.config import Config, Precision, Side
 from jaxbart.errors import JaxbartError
-from jaxbart.functional.cache import Offset, write_slots
 from jaxbart.functional.masks import Mask, MaskLike, as_mask
 from jaxbart.functional.positions import Bias, RelativeBias, RelativeBuckets
 from jaxbart.layers.base import Layer
-
-
-@dataclass
-class Cache:
-    """One layer's view of the decoding cache. The view lasts for one forward pass.
-
-    Attributes:
-        entries: the arrays of all layers, by name. Each write replaces one with its updated form.
-        offset: the first cache position to write. None marks a first forward pass, in which the
-            cache holds only the new tokens, and which shows what the layers store.
-        positions: of the new tokens.
-        key_positions: of the tokens in the cache.
-    """
-
-    entries: dict[str, Any]
-    offset: Offset | None
-    positions: Int[Array, "batch rows"]
-    key_positions: Int[Array, "#batch slots"]
-    dtype: str | None = None  # For the keys and values of our own attention.
-    prefix: str = ""
-    _numbers: "itertools.count[int]" = field(init=False, default_factory=itertools.count)
-
-    def extend[Tree](self, new: Tree) -> Tree:
-        """Store arrays of shape `[batch, ..., rows, width]`, and return the whole cache."""
-        return self.write(str(next(self._numbers)), new)
-
-    def write[Tree](self, name: str, new: Tree) -> Tree:
-        name = self.prefix + name
-        if self.offset is not None and name not in self.entries:
-            raise JaxbartError("A layer must store the same arrays in its cache at every call.")
-        stored = new if self.offset is None else write_slots(self.entries[name], new, self.offset)
-        self.entries[name] = stored
-        return stored
-
-    def holds(self, name_start: str = "") -> bool:
-        return any(name.startswith(self.prefix + name_start) for name in self.entries)
-
-    def for_child(self) -> "Cache":
-        return replace(self, prefix=f"{self.prefix}{next(self._numbers)}.")
-
+from jaxbart.layers.cache import Cache
 
 # (encoder or decoder, how many layers came before, hidden states) -> the states to use instead.
 Patch = Callable[[Side, int, Float[Array, "*batch length model"]], Array]
@@ -173,6 +132,15 @@ class Context:
             self, positions=positions, key_positions=cache.key_positions if cache else positions
         )
 
+    def looking_back(self, causal: bool) -> Self:
+        """With a cache a token sees its own past, unless a mask says otherwise; else as told."""
+        if self.cache is None or self.cache.visible is None:
+            return replace(self, mask=replace(self.mask, causal=True)) if causal else self
+        allowed = self.mask.allowed
+        if allowed is None or causal:
+            allowed = self.cache.visible if allowed is None else self.cache.visible & allowed
+        return replace(self, mask=replace(self.mask, allowed=allowed))
+
     def with_relative_bias(self, table: Array, buckets: RelativeBuckets) -> Self:
         own, keys = jnp.asarray(self.positions), jnp.asarray(self.key_positions)
         bias = RelativeBias(table, own, keys, buckets)
@@ -180,7 +148,8 @@ class Context:
 
     def with_window(self, size: int) -> Self:
         own, keys = self.positions, self.key_positions
-        mask = replace(self.mask, window=size, query_positions=own, key_positions=keys)
+        narrowest = min(size, self.mask.window or size)
+        mask = replace(self.mask, window=narrowest, query_positions=own, key_positions=keys)
         return replace(self, mask=mask) if size else self
 
     def without_attention(self, mask: MaskLike = None) -> Self:

@@ -3,6 +3,9 @@
 Those that run a whole model also take a module of `jaxbart.nn` as their `params`.
 """
 
+from functools import partial
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -16,10 +19,11 @@ from jaxbart.functional.masks import MaskLike
 from jaxbart.functional.meshes import on_any_mesh
 from jaxbart.functional.params import Params
 from jaxbart.functional.positions import Bias
-from jaxbart.functional.spec import BlockSpec
+from jaxbart.functional.rotary import Rotary
+from jaxbart.functional.spec import BlockSpec, attention_spec
 from jaxbart.layers.attention import CrossAttention, SelfAttention
 from jaxbart.layers.block import Block, FeedForward
-from jaxbart.layers.context import Cache, Context
+from jaxbart.layers.cache import Cache
 from jaxbart.layers.decoder import DecoderCache, decode, new_cache, require_decoding
 from jaxbart.layers.tokens import check_vectors, given_tokens
 from jaxbart.layers.transformer import Transformer, as_model
@@ -33,35 +37,61 @@ def self_attention(
     mask: MaskLike = None,
     causal: bool = False,
     bias: Bias | None = None,
+    rotary: Rotary | None = None,
+    window: int = 0,
     scaled: bool = True,
+    soft_cap: float = 0.0,
     dropout_rate: float = 0.0,
     dropout_key: Array | None = None,
-    cache: Cache | None = None,
-) -> Float[Array, "*batch query model"]:
+    cache: Cache | KeyValues | None = None,
+    offset: Offset | None = None,
+    positions: Int[Array, "*#batch query"] | None = None,
+    dtype: DTypeLike | None = None,
+) -> Float[Array, "*batch query model"] | tuple[Float[Array, "*batch query model"], KeyValues]:
     """Multi-head attention of a sequence to itself: Concat(head_1, ..., head_h) Wᴼ.
 
     See Vaswani et al. 2017, section 3.2.2.
 
     Args:
-        params: from `init_self_attention`.
+        params: from `init_self_attention`, or an `nn.SelfAttention`'s. Their shapes give the number
+            of key-value heads and the width of a head.
         x: the hidden states.
-        heads: the number of heads.
+        heads: the number of query heads.
         mask: `[..., query, key]`, true to attend. For padding, pass `mask[..., None, :]`.
         causal: let each token attend only to itself and to earlier tokens.
         bias: `[..., heads, query, key]`, added to the scores.
+        rotary: the frequencies of rotary positions, if the layer is to have them.
+        window: a token attends only to tokens fewer than this many positions away; 0 is no limit.
         scaled: divide the scores by the square root of a head's width. T5 does not.
+        soft_cap: a soft cap on the scores; 0 means none.
         dropout_rate: for the attention weights.
         dropout_key: a random key. Without one, there is no dropout.
-        cache: while decoding, the cache that your layer was given.
+        cache: the cache that your layer was given; or one from `empty_cache`, as for `block`, and
+            then the new cache is returned too.
+        offset: as for `block`.
+        positions: as for `block`.
+        dtype: the type to compute in and return.
 
     Examples:
         >>> params = init_self_attention(jax.random.key(0), 8)
         >>> self_attention(params, jnp.ones((1, 3, 8)), heads=2, causal=True).shape
         (1, 3, 8)
     """
-    spec = BlockSpec(heads=heads, scale_attention=scaled, attention_dropout=dropout_rate)
+    fused, all_queries = _shape(params["query_key_value"])[0], _shape(params["output"])[1]
+    groups, remainder = divmod(heads * (fused - all_queries), 2 * all_queries)
+    if remainder or all_queries % heads:
+        raise JaxbartError(f"These parameters cannot be divided into {heads} heads; correct heads.")
+    spec = attention_spec(
+        heads, groups, scaled, dropout_rate, rotary=rotary, attention_soft_cap=soft_cap
+    )
     layer = SelfAttention(params, spec)
-    return layer(x, mask=mask, causal=causal, bias=bias, dropout_key=dropout_key, cache=cache)
+    layer.window, layer.dtype = window, dtype
+    where: Any = {"cache": cache, "offset": offset, "positions": positions}
+    return layer(x, mask=mask, causal=causal, bias=bias, dropout_key=dropout_key, **where)
+
+
+def _shape(linear: Params) -> tuple[int, ...]:
+    return jax.tree.leaves(linear["weight"])[0].shape
 
 
 def project_memory(
@@ -81,7 +111,7 @@ def project_memory(
         >>> project_memory(params, jnp.ones((1, 3, 8)), heads=2).key.shape
         (1, 2, 3, 4)
     """
-    return CrossAttention(params, BlockSpec(heads=heads)).memory(source)
+    return CrossAttention(params, attention_spec(heads)).memory(source)
 
 
 def cross_attention(
@@ -90,9 +120,11 @@ def cross_attention(
     memory: KeyValues,
     *,
     mask: MaskLike = None,
+    bias: Bias | None = None,
     scaled: bool = True,
     dropout_rate: float = 0.0,
     dropout_key: Array | None = None,
+    dtype: DTypeLike | None = None,
 ) -> Float[Array, "*batch query model"]:
     """Multi-head attention of one sequence to another (Vaswani et al. 2017, section 3.2.3).
 
@@ -101,9 +133,11 @@ def cross_attention(
         x: the hidden states of the sequence that attends.
         memory: the other sequence's keys and values, from `project_memory`.
         mask: `[..., query, key]`, true to attend. For padding, pass `mask[..., None, :]`.
+        bias: `[..., heads, query, key]`, added to the scores.
         scaled: divide the scores by the square root of a head's width. T5 does not.
         dropout_rate: for the attention weights.
         dropout_key: a random key. Without one, there is no dropout.
+        dtype: the type to compute in and return.
 
     Examples:
         >>> params = init_cross_attention(jax.random.key(0), 8)
@@ -111,9 +145,10 @@ def cross_attention(
         >>> cross_attention(params, jnp.ones((1, 3, 8)), memory).shape
         (1, 3, 8)
     """
-    heads = jax.tree.leaves(params["query"]["weight"])[0].shape[0] // memory.key.shape[-1]
-    spec = BlockSpec(heads=heads, scale_attention=scaled, attention_dropout=dropout_rate)
-    return CrossAttention(params, spec)(x, KeyValues(*memory), mask=mask, dropout_key=dropout_key)
+    heads = _shape(params["query"])[0] // memory.key.shape[-1]
+    layer = CrossAttention(params, attention_spec(heads, 0, scaled, dropout_rate))
+    layer.dtype = dtype
+    return layer(x, KeyValues(*memory), mask=mask, bias=bias, dropout_key=dropout_key)
 
 
 def feed_forward(
@@ -123,6 +158,7 @@ def feed_forward(
     activation: Activation = "gelu",
     dropout_rate: float = 0.0,
     dropout_key: Array | None = None,
+    dtype: DTypeLike | None = None,
 ) -> Float[Array, "*rows model"]:
     """FFN(x) = activation(x W₁ + b₁) W₂ + b₂, with a gate if `params` has one (Shazeer 2020).
 
@@ -132,6 +168,7 @@ def feed_forward(
         activation: "gelu", "gelu_new" (the tanh approximation), "relu", "silu" or "swish".
         dropout_rate: for the hidden layer.
         dropout_key: a random key. Without one, there is no dropout.
+        dtype: the type to compute in and return.
 
     Examples:
         >>> params = init_feed_forward(jax.random.key(0), 8, 16)
@@ -139,7 +176,9 @@ def feed_forward(
         (1, 3, 8)
     """
     spec = BlockSpec(heads=1, activation=activation, activation_dropout=dropout_rate)
-    return FeedForward(params, spec)(x, dropout_key=dropout_key)
+    layer = FeedForward(params, spec)
+    layer.dtype = dtype
+    return layer(x, dropout_key=dropout_key)
 
 
 def block(
@@ -148,10 +187,11 @@ def block(
     spec: BlockSpec,
     *,
     mask: MaskLike = None,
+    causal: bool = False,
     bias: Bias | None = None,
     memory: KeyValues | None = None,
     memory_mask: MaskLike = None,
-    cache: KeyValues | None = None,
+    cache: Cache | KeyValues | None = None,
     offset: Offset | None = None,
     positions: Int[Array, "*#batch query"] | None = None,
     key_positions: Int[Array, "#batch slots"] | None = None,
@@ -164,16 +204,20 @@ def block(
         params: from `init_block`.
         x: the hidden states.
         spec: the block's settings.
-        mask: for self-attention, true to attend. With a cache, its last axis covers the cache.
+        mask: for self-attention, true to attend. With a cache, its last axis covers the cache, and
+            by default a token attends to itself and to all that is before it there.
+        causal: let each token attend only to itself and to earlier tokens.
         bias: added to the scores of self-attention.
         memory: the source's keys and values, from `project_memory`. It turns cross-attention on.
         memory_mask: for cross-attention, true to attend.
         cache: from `empty_cache` or the previous step. The keys and values of `x` are added to it.
+            The cache that `cached_decoder` gives is taken too, with no offset.
         offset: the first cache position to write. A write past the end of the cache gives NaN,
             since compiled code cannot raise.
         positions: of the tokens, for rotary positions and sliding windows. The default is each
             token's index in `x` or, with a cache, in the cache.
-        key_positions: of the tokens in the cache; by default their indices.
+        key_positions: of the tokens in the cache. By default they are counted back from
+            `positions` along each token's mask, which is right for beams and for padding.
         dropout_key: a random key. Without one, there is no dropout.
         dtype: the type to compute in and return. `dtype=x.dtype` suits a `lax.scan` over layers.
 
@@ -188,32 +232,15 @@ def block(
         >>> y.shape, cache.key.shape
         ((1, 3, 8), (1, 2, 3, 4))
     """
-    places = jnp.arange(x.shape[-2])
-    if cache is None:
-        positions = places if positions is None else positions
-        seen = Cache({}, None, positions, positions)
-    elif offset is None or mask is None:
-        raise JaxbartError("A cache needs an offset to write at, and a mask over its positions.")
-    else:
-        slots, places = jnp.arange(cache.key.shape[-2]), jnp.reshape(offset, (-1, 1)) + places
-        positions = places if positions is None else positions
-        seen = Cache(
-            {"0": cache}, offset, positions, slots if key_positions is None else key_positions
-        )
-    y = Block(params, spec)(
-        x,
-        memory,
-        mask=mask,
-        memory_mask=memory_mask,
-        bias=bias,
-        cache=seen,
-        dropout_key=dropout_key,
-        context=Context(dtype=None if dtype is None else jnp.dtype(dtype).name),
-    )
-    [keys_and_values] = seen.entries.values()
-    if cache is not None:
-        y = jnp.where(places[:, -1:, None] < len(slots), y, jnp.nan)
-    return y, keys_and_values
+    layer = Block(params, spec)
+    layer.dtype = dtype
+    masks = {"mask": mask, "causal": causal, "memory_mask": memory_mask, "bias": bias}
+    run: Any = partial(layer, x, memory, positions=positions, dropout_key=dropout_key, **masks)
+    if offset is not None or isinstance(cache, tuple):
+        return run(cache=cache, offset=offset, key_positions=key_positions)
+    places = jnp.arange(x.shape[-2]) if positions is None else positions
+    own = cache.for_child() if cache else Cache(positions=places, key_positions=places)
+    return run(cache=own), own.stored(own.entries, "0")
 
 
 @on_any_mesh
@@ -241,7 +268,7 @@ def encode(
         >>> encode(params, tiny, jnp.array([[5, 6, 7]])).shape
         (1, 3, 8)
     """
-    model = as_model(params, config)
+    model = as_model(params, config).as_layers()
     context = model.new_context(types=type_ids, dropout_key=dropout_key)
     encoded = model.encode_padded(ids, mask, context)
     return jnp.float32(encoded) if context.dtype else encoded
@@ -251,14 +278,16 @@ def forward(
     params: Params | Transformer,
     config: Config,
     source_ids: Int[Array, "*batch source"] | None,
-    target_ids: Int[Array, "*batch target"],
+    target_ids: Int[Array, "*batch target"] | None = None,
     *,
     source_mask: Bool[Array, "*batch source"] | None = None,
     inputs_embeds: Float[Array, "*batch source model"] | None = None,
     encoder_outputs: Float[Array, "*batch source model"] | None = None,
     dropout_key: Array | None = None,
-) -> Float[Array, "*batch target vocab"]:
-    """An encoder-decoder's logits for the token after each of `target_ids` (teacher forcing).
+) -> Float[Array, "..."]:
+    """What a model's call returns: with a language head, the logits for each next token.
+
+    An encoder or a decoder alone has only one input, which may be given in either place.
 
     Args:
         params: from `init` or `model.params`, or a model of `jaxbart.nn`.
@@ -275,15 +304,17 @@ def forward(
         >>> forward(params, tiny, ids, ids).shape
         (1, 3, 16)
     """
-    if len(config.sides) < 2 or config.head != "language":
-        raise JaxbartError("forward needs an encoder-decoder that generates; call the module.")
-    vectors = {"inputs_embeds": inputs_embeds, "encoder_outputs": encoder_outputs}
-    source = given_tokens(config, "source_ids", source_ids, source_mask, **vectors)
-    target = given_tokens(config, "target_ids", target_ids)
-    model = as_model(params, config)
-    context = model.new_context(dropout_key=dropout_key)
-    hidden = model.final_states(source, target, context, is_encoded=encoder_outputs is not None)
-    return model.logits(hidden, context)
+    model = as_model(params, config).as_layers()
+    if len(config.sides) == 2:
+        vectors = {"inputs_embeds": inputs_embeds, "encoder_outputs": encoder_outputs}
+        source = given_tokens(config, "source_ids", source_ids, source_mask, **vectors)
+        target = given_tokens(config, "target_ids", target_ids)
+        return model.predict(source, target, dropout_key, None, encoder_outputs is not None)
+    if encoder_outputs is not None or not (source_ids is None or target_ids is None):
+        raise JaxbartError("This model has one stack, and so one input; leave out the other.")
+    ids = target_ids if source_ids is None else source_ids
+    tokens = given_tokens(config, "source_ids", ids, source_mask, inputs_embeds=inputs_embeds)
+    return model.predict(*((tokens, None) if config.has_encoder else (None, tokens)), dropout_key)
 
 
 @on_any_mesh
@@ -311,7 +342,7 @@ def init_decoder_cache(
         >>> init_decoder_cache(params, tiny, 1, 10, encoder_outputs=encoded).slots
         10
     """
-    model = as_model(params, config)
+    model = as_model(params, config).ignoring_sown().as_layers()
     require_decoding(model)
     if config.has_encoder != (encoder_outputs is not None):
         raise JaxbartError("Give encoder_outputs if the model has an encoder, and only then.")
@@ -358,12 +389,13 @@ def decoder_step(
         >>> logits.shape
         (1, 3, 16)
     """
-    model = as_model(params, config)
+    model = as_model(params, config).as_layers()
     places = jnp.broadcast_to(jnp.reshape(offset, (-1, 1)) + jnp.arange(ids.shape[1]), ids.shape)
+    visible = jnp.arange(cache.slots) <= places[..., None] if mask is None else mask
     rows = Rows(
         tokens=ids,
         positions=places if positions is None else jnp.broadcast_to(positions, ids.shape),
-        mask=jnp.arange(cache.slots) <= places[..., None] if mask is None else mask,
+        mask=jnp.broadcast_to(visible, (*ids.shape, cache.slots)),
         offset=jnp.asarray(offset),
         live=jnp.ones(ids.shape, bool),
     )

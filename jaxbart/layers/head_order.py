@@ -17,7 +17,6 @@ import numpy as np
 
 from jaxbart.layers.attention import CrossAttention, SelfAttention, split_fused
 from jaxbart.layers.basic import Linear
-from jaxbart.layers.calls import has_our_call
 from jaxbart.layers.transformer import Transformer
 from jaxbart.sharding import TENSOR, Layout, put
 
@@ -42,7 +41,7 @@ class HeadOrder:
     @staticmethod
     def of(model: Transformer, shards: int) -> "HeadOrder":
         weights = []
-        for path, layer, linear in _fused_layers(model, shards):
+        for path, layer, linear in _fused_layers(model.as_layers(), shards):
             heads, rows = layer.fused_heads, len(jax.tree.leaves(linear.params["weight"])[0])
             weights.append((path, tuple(rows * count // sum(heads) for count in heads)))
         return HeadOrder(shards, tuple(weights))
@@ -57,8 +56,9 @@ class HeadOrder:
 
     def mark(self, model: Transformer) -> Transformer:
         """Tell the layers of an interleaved model how to read it. This changes `model`."""
-        for _, layer, _ in _fused_layers(model, self.shards):
-            layer.shards = self.shards
+        for path, _ in self.weights:
+            side, _, index, name, _ = path.split(".")
+            getattr(getattr(model, side).layers[int(index)], name).shards = self.shards
         return model
 
     def _reorder[Tree](self, tree: Tree, *, undo: bool) -> Tree:
@@ -96,10 +96,7 @@ def _fused_layers(model: Transformer, shards: int) -> Iterator[tuple[str, Any, L
 
     for key_path, layer in jax.tree.leaves_with_path(model, is_attention) if shards > 1 else ():
         if is_attention(layer) and layer.key_value_heads % shards == 0:
-            is_self = isinstance(layer, SelfAttention)
-            name = "query_key_value" if is_self else "key_value"
+            name = "query_key_value" if isinstance(layer, SelfAttention) else "key_value"
             linear, path = getattr(layer, name), _dotted(key_path)
-            callers = (layer if is_self else layer.memory, linear)
-            is_ours = isinstance(linear, Linear) and all(map(has_our_call, callers))
-            if is_ours and _STOCK_PLACE.fullmatch(path):
+            if isinstance(linear, Linear) and _STOCK_PLACE.fullmatch(path):
                 yield f"{path}.{name}", layer, linear

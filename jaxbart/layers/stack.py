@@ -1,6 +1,5 @@
 """A stack of layers over embedded tokens: the encoder, or the decoder."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Unpack
 
@@ -19,13 +18,13 @@ from jaxbart.functional.positions import (
     sinusoidal_positions,
 )
 from jaxbart.functional.spec import block_spec, relative_buckets
-from jaxbart.layers.attention import as_cached, memory_of
+from jaxbart.layers.attention import as_cached
 from jaxbart.layers.base import Child, Layer, pytree
 from jaxbart.layers.basic import basic_layers
 from jaxbart.layers.block import Block
-from jaxbart.layers.calls import call, has_our_call
 from jaxbart.layers.context import Context, Keywords
-from jaxbart.layers.tracing import call_with_shared_trace, can_share_trace
+from jaxbart.layers.replaced import Replaced, holds_replaced
+from jaxbart.layers.tracing import call_with_shared_trace
 
 
 @pytree
@@ -37,6 +36,7 @@ class Stack(Layer):
     relative_bias: Any = None
     types: Any = None
     reads_positions = True
+    remat: Any = staticmethod(jax.checkpoint)
 
     def __init__(self, params: Params, config: Config, side: Side) -> None:
         layers = [Block(x, block_spec(config, side, i)) for i, x in enumerate(params["layers"])]
@@ -77,27 +77,30 @@ class Stack(Layer):
             x = self._run(layer, (observed(x),) if memory is None else (observed(x), memory), own)
         return observed(x if self.final_norm is None else context.cast(self.final_norm(x)))
 
-    def memory(self, index: int, source: Array, context: Context) -> Any:
-        """What decoding keeps of an encoded `source` for one layer.
+    def memories(self, source: Array, context: Context) -> list[Any]:
+        """What decoding keeps of an encoded `source` for each layer.
 
         Keys and values are projected ahead only if no user's code sees the source on the way.
         """
-        layer = self.layers[index]
-        if has_our_call(layer) and has_our_call(layer.cross_attention):
-            return as_cached(memory_of(layer.cross_attention, source, context), context)
-        return source
 
-    def _run(self, layer: Child, inputs: tuple[Any, ...], context: Context) -> Array:
-        if can_share_trace(layer, context):
+        def for_layer(layer: Any) -> Any:
+            attention = getattr(layer, "cross_attention", None)
+            if isinstance(attention, Replaced) and attention.has_our_call:
+                attention = attention.child
+            if isinstance(attention, Replaced | None):
+                return source
+            return as_cached(attention.memory_in(context, source), context)
+
+        return list(map(for_layer, self.layers))
+
+    def _run(self, layer: Any, inputs: tuple[Any, ...], context: Context) -> Array:
+        if context.observer is None and not holds_replaced(layer):
             return call_with_shared_trace(layer, inputs, context)
 
         def run(layer: Child, *inputs: Any) -> Array:
-            return call(layer, *inputs, context=context)
+            return layer(*inputs, context=context)
 
-        return (self._remat(run) if context.remat else run)(layer, *inputs)
-
-    def _remat(self, function: Callable[..., Array]) -> Callable[..., Array]:
-        return jax.checkpoint(function)
+        return (self.remat(run) if context.remat else run)(layer, *inputs)
 
     def _add_positions(self, x: Array, context: Context) -> Float[Array, "*batch query model"]:
         kind, positions = self._config.position_embedding_type, jnp.asarray(context.positions)

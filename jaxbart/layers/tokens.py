@@ -73,7 +73,8 @@ def check_ids(ids: ArrayLike, config: Config, name: str) -> None:
         raise JaxbartError(f"{name} is empty (shape {array.shape}); give at least one token id.")
     if array.dtype.kind not in "iu":
         raise JaxbartError(f"{name} must hold whole-number token ids, not {array.dtype}.")
-    if array.shape[-1] > config.max_position_embeddings:
+    # `jax.export` may leave the length open.
+    if isinstance(array.shape[-1], int) and array.shape[-1] > config.max_position_embeddings:
         raise JaxbartError(
             f"{name} has {array.shape[-1]:,} tokens, but the model has "
             f"{config.max_position_embeddings:,} positions; shorten it."
@@ -94,5 +95,5 @@ def check_vectors(vectors: jax.Array, config: Config, name: str, *, has_position
         raise JaxbartError(f"{name} must have shape (..., length, {config.d_model}), not {shape}.")
     if not jnp.issubdtype(vectors.dtype, jnp.floating):
         raise JaxbartError(f"{name} must hold floats, not {vectors.dtype}.")
-    if has_positions:
+    if has_positions and isinstance(shape[-2], int):
         check_ids(np.zeros(shape[-2], int), config, name)

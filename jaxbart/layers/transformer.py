@@ -19,9 +19,9 @@ from jaxbart.functional.meshes import on_any_mesh
 from jaxbart.functional.params import Params
 from jaxbart.functional.spec import block_spec
 from jaxbart.layers.base import Child, Layer, pytree
-from jaxbart.layers.basic import Embedding, Linear, basic_layers
-from jaxbart.layers.calls import call, has_our_call, project
+from jaxbart.layers.basic import Embedding, Linear, basic_layers, project
 from jaxbart.layers.context import Context, Observer
+from jaxbart.layers.replaced import Replaced
 from jaxbart.layers.stack import Stack
 from jaxbart.layers.tokens import Tokens, are_vectors
 
@@ -41,6 +41,7 @@ class Transformer(Layer):
 
     Attributes:
         precision: what the weights were loaded in.
+        has_stock_layers: it was built from `config` and `params`, which so describe it fully.
     """
 
     embedding: Any
@@ -49,6 +50,7 @@ class Transformer(Layer):
     decoder: Any = None
     head: Any = None
     output: Any = None  # Scores tokens, unless `embedding` does.
+    has_stock_layers = True
 
     def __init__(self, params: Params, config: Config) -> None:
         parts: dict[str, Any] = {}
@@ -68,17 +70,16 @@ class Transformer(Layer):
         """What the model was built from. To change it, change or replace the children."""
         return self._config
 
-    @property
-    def has_stock_layers(self) -> bool:
-        """Whether no layer was replaced, so that `config` and `params` describe it fully."""
-        return True
+    def as_layers(self) -> "Transformer":
+        """The model as a tree of plain layers. A Flax module overrides this and the next two."""
+        return self
 
     def ignoring_sown(self) -> Self:
         """The model, or a copy that may be called anywhere, even if its layers `sow`."""
         return self
 
-    def for_inference(self) -> Self:
-        """`ignoring_sown`, with any of Flax's own layers in evaluation mode."""
+    def for_inference(self) -> "Transformer":
+        """`ignoring_sown` and `as_layers`, with any of Flax's own layers in evaluation mode."""
         return self
 
     def new_context(self, **fields: Any) -> Context:
@@ -101,7 +102,7 @@ class Transformer(Layer):
         if context.observer:
             context.observer.side = side
         with jax.named_scope(side):
-            return call(getattr(self, side), self.embed(ids, side), *source, context=context)
+            return getattr(self, side)(self.embed(ids, side), *source, context=context)
 
     def encode_padded(
         self,
@@ -121,9 +122,8 @@ class Transformer(Layer):
     @jax.named_scope("memory")
     def memories(self, encoded: Float[Array, "*batch source model"], context: Context) -> Any:
         """What decoding keeps of an encoded source: if possible, each layer's keys and values."""
-        if not has_our_call(self.decoder):
-            return encoded
-        return [self.decoder.memory(i, encoded, context) for i in range(len(self.decoder.layers))]
+        is_ours = isinstance(self.decoder, Stack)
+        return self.decoder.memories(encoded, context) if is_ours else encoded
 
     def final_states(
         self,
@@ -244,10 +244,10 @@ def _logits(model: Transformer, hidden: Array, context: Context) -> Array:
     config, head = model.config, model.head or TaskHead()
     if not config.scores_tokens:
         context = replace(context, dtype=None)  # Such a head is too small to be worth rounding.
-    if callable(head):  # A user's head, which computes the logits itself.
+    if isinstance(head, Replaced):  # A user's head, which computes the logits itself.
+        if not callable(head.child):
+            raise JaxbartError(f"The head, a {head.name}, needs a __call__; add one.")
         head = TaskHead(output=head)
-    elif not isinstance(head, TaskHead):
-        raise JaxbartError(f"The head, a {type(head).__name__}, needs a __call__; add one.")
 
     if head.dense and head.norm:
         hidden = head.norm(project(head.dense, hidden, context, config.activation_function))
@@ -268,8 +268,10 @@ def _logits(model: Transformer, hidden: Array, context: Context) -> Array:
 def _tied_logits(model: Transformer, hidden: Array, context: Context) -> Array:
     """Score tokens with the embedding: by its `attend`, or else by its vector for each id."""
     embedding = model.embedding
-    if attend := getattr(embedding, "attend", None):
-        return attend(hidden, context=context) if has_our_call(attend) else attend(hidden)
+    if isinstance(embedding, Embedding):
+        return embedding.attend(hidden, context=context)
+    if hasattr(embedding.child, "attend"):
+        return embedding.child.attend(hidden)
     inner = jax.tree.leaves(embedding, is_leaf=lambda node: isinstance(node, Embedding))
     # The wrapped embedding holds the output bias.
     wrapped: Params = next((x.params for x in inner if isinstance(x, Embedding)), {})

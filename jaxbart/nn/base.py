@@ -1,10 +1,13 @@
-"""How a layer of `jaxbart.layers` becomes a Flax module."""
+"""How a layer of `jaxbart.layers` becomes a Flax module, and a module a layer again."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar, TypedDict
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.nn.initializers import Initializer
 from jax.typing import DTypeLike
@@ -13,6 +16,7 @@ from jaxtyping import Array
 from jaxbart.functional.initializers import initial_value
 from jaxbart.functional.params import Parameter, Params, Spec
 from jaxbart.layers.base import Layer
+from jaxbart.layers.replaced import Replaced
 
 
 class Precisions(TypedDict, total=False):
@@ -32,14 +36,20 @@ class NormSettings(Precisions, total=False):
 
 
 class Module(nnx.Module):
-    """Each subclass also inherits from a layer, which has its `__call__`."""
+    """Each subclass also inherits from a layer, whose methods it runs on `as_layers()`."""
 
     _for_layer: ClassVar[dict[type, type["Module"]]] = {}
+    _layer: ClassVar[type[Layer]]
 
     def __init_subclass__(cls, **settings: Any) -> None:
         super().__init_subclass__(**settings)
         if Module in cls.__bases__:
-            Module._for_layer[cls.__bases__[-1]] = cls
+            cls._layer = cls.__bases__[-1]
+            Module._for_layer[cls._layer] = cls
+            for name, method in inspect.getmembers(cls._layer, inspect.isfunction):
+                is_public = name == "__call__" or not name.startswith("_")
+                if is_public and getattr(cls, name) is method and name != "remat":
+                    setattr(cls, name, _run_as_layers(method))
 
     def __init__(self) -> None:
         """A module with nothing in it yet."""
@@ -48,6 +58,31 @@ class Module(nnx.Module):
     def params(self) -> Any:
         """The parameters as plain dictionaries and lists, sharing this module's arrays."""
         return _values(self)
+
+    def as_layers(self) -> Any:
+        """The plain layer around the same arrays, with each child of the user's in a `Replaced`."""
+        layer, parts = object.__new__(self._layer), {}
+        for name, value in vars(self).items():
+            if name.startswith(("_pytree", "__")):  # Flax's own.
+                continue
+            if isinstance(value, _PARTS) or (callable(value) and name != "dtype"):
+                parts[name] = _as_part(value)
+            else:
+                vars(layer)[name] = value
+        Layer.__init__(layer, **parts)
+        vars(layer).update({name: getattr(self, name) for name in self._overridden()})
+        return layer
+
+    def _overridden(self) -> set[str]:
+        """The methods that a user's subclass has in the place of ours."""
+        ours = next(x for x in type(self).__mro__ if x.__module__.startswith("jaxbart."))
+        users = (x for x in type(self).__mro__ if x not in ours.__mro__)
+        names = {
+            name for x in users for name, value in vars(x).items() if inspect.isfunction(value)
+        }
+        return {
+            x for x in names if x == "__call__" or (hasattr(ours, x) and not hasattr(Module, x))
+        }
 
     def _initialize(
         self,
@@ -83,6 +118,26 @@ class Module(nnx.Module):
 
 
 _ROLES = {"kernel_init": "weight", "bias_init": "bias", "scale_init": "scale"}
+_PARTS = (nnx.Variable, nnx.Module, list, jax.Array, np.ndarray)
+
+
+def _run_as_layers(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def run(module: Module, *inputs: Any, **keywords: Any) -> Any:
+        return method(module.as_layers(), *inputs, **keywords)
+
+    return run
+
+
+def _as_part(value: Any) -> Any:
+    if isinstance(value, nnx.Variable):
+        return value.get_value()
+    if isinstance(value, nnx.List | list):
+        return list(map(_as_part, value))
+    if not isinstance(value, Module):
+        return Replaced(value) if callable(value) or isinstance(value, nnx.Module) else value
+    overridden = value._overridden()
+    return Replaced(value, "__call__" not in overridden) if overridden else value.as_layers()
 
 
 def blank[M: Module](cls: type[M]) -> M:

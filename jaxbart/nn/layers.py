@@ -1,16 +1,14 @@
 """The layers as Flax modules. Constructors draw new weights; `jaxbart.layers` has the calls."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, Unpack
 
 from flax import nnx
-from jaxtyping import Array
 
 from jaxbart.config import Activation
 from jaxbart.functional import params
 from jaxbart.functional.rotary import Rotary
-from jaxbart.functional.spec import BlockSpec
+from jaxbart.functional.spec import BlockSpec, attention_spec
 from jaxbart.layers import attention, basic, block, stack, transformer
 from jaxbart.nn.base import LinearSettings, Module, NormSettings
 
@@ -143,6 +141,7 @@ class SelfAttention(Module, attention.SelfAttention):
         key_value_heads: fewer than `heads` for grouped-query attention; 0 means as many.
         head_width: the width of one head; 0 means `width / heads`.
         rotary: the frequencies of rotary positions, if the layer is to have them.
+        window: a token attends only to tokens fewer than this many positions away; 0 is no limit.
         query_key_norm: put an RMS norm on each head's queries and keys.
         scaled: divide the scores by the square root of `head_width`. T5 does not.
         soft_cap: a soft cap on the scores; 0 means none.
@@ -166,6 +165,7 @@ class SelfAttention(Module, attention.SelfAttention):
         key_value_heads: int = 0,
         head_width: int = 0,
         rotary: Rotary | None = None,
+        window: int = 0,
         query_key_norm: bool = False,
         scaled: bool = True,
         soft_cap: float = 0.0,
@@ -175,19 +175,16 @@ class SelfAttention(Module, attention.SelfAttention):
         rngs: nnx.Rngs,
         **settings: Unpack[LinearSettings],
     ) -> None:
-        spec = BlockSpec(
-            heads=heads,
-            key_value_heads=key_value_heads,
-            rotary=rotary,
-            query_key_norm=query_key_norm,
-            norm_type="rms",
-            norm_epsilon=1e-6,
-            scale_attention=scaled,
-            attention_soft_cap=soft_cap,
-            attention_dropout=dropout_rate,
-        )
+        others = {
+            "rotary": rotary,
+            "query_key_norm": query_key_norm,
+            "attention_soft_cap": soft_cap,
+        }
+        spec = attention_spec(heads, key_value_heads, scaled, dropout_rate, **others)
         shapes = params.self_attention_spec(width, spec, head_width, use_bias)
         self._initialize(partial(attention.SelfAttention, spec=spec), shapes, rngs, std, **settings)
+        if window:  # So that a layer without one is described as a block's own is.
+            self.window = window
 
 
 class CrossAttention(Module, attention.CrossAttention):
@@ -225,12 +222,7 @@ class CrossAttention(Module, attention.CrossAttention):
         rngs: nnx.Rngs,
         **settings: Unpack[LinearSettings],
     ) -> None:
-        spec = BlockSpec(
-            heads=heads,
-            key_value_heads=key_value_heads,
-            scale_attention=scaled,
-            attention_dropout=dropout_rate,
-        )
+        spec = attention_spec(heads, key_value_heads, scaled, dropout_rate)
         shapes = params.cross_attention_spec(width, spec, head_width, use_bias)
         self._initialize(
             partial(attention.CrossAttention, spec=spec), shapes, rngs, std, **settings
@@ -317,9 +309,10 @@ class Block(Module, block.Block):
 class Stack(Module, stack.Stack):
     """A model's `encoder` or `decoder`."""
 
-    def _remat(self, function: Callable[..., Array]) -> Callable[..., Array]:
-        """Flax's form lets a layer sow, and advance its random streams."""
-        return nnx.remat(function)
+    def as_layers(self) -> Any:
+        layer = super().as_layers()
+        layer.remat = nnx.remat  # Flax's form lets a layer sow, and advance its random streams.
+        return layer
 
 
 class TaskHead(Module, transformer.TaskHead):

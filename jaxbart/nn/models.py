@@ -12,7 +12,6 @@ from jaxbart.errors import JaxbartError
 from jaxbart.functional.meshes import on_any_mesh
 from jaxbart.functional.params import Params, parameter_shapes, parameter_spec
 from jaxbart.layers import functions, transformer
-from jaxbart.layers.calls import has_our_call
 from jaxbart.layers.context import Observer, Patch
 from jaxbart.layers.tokens import check_ids, given_tokens
 from jaxbart.nn.base import LinearSettings, Module, blank
@@ -81,10 +80,16 @@ class Transformer(Module, transformer.Transformer):
         return module
 
     @property
-    def has_stock_layers(self) -> bool:
+    def has_stock_layers(self) -> bool:  # type: ignore[override]
         """Whether no layer was replaced, so that `config` and `params` describe it fully."""
         stock = module_class(self.config).from_params(self.config, parameter_shapes(self.config))
         return describe(self) == describe(stock)
+
+    def as_layers(self) -> transformer.Transformer:
+        """The model as the engine runs it: a tree of plain layers around the same arrays."""
+        model = super().as_layers()
+        model.has_stock_layers = False
+        return model
 
     def ignoring_sown(self) -> Self:
         """A copy that discards whatever its layers `sow`, and so may be called anywhere."""
@@ -92,11 +97,11 @@ class Transformer(Module, transformer.Transformer):
         capturing: Any = nnx.capture(_copy)
         return capturing(_copy(self))
 
-    def for_inference(self) -> Self:
-        """`ignoring_sown`, with any of Flax's own layers in evaluation mode."""
+    def for_inference(self) -> transformer.Transformer:
+        """`ignoring_sown` and `as_layers`, with any of Flax's own layers in evaluation mode."""
         copy = self.ignoring_sown()
         copy.eval()
-        return copy
+        return copy.as_layers()
 
     @on_any_mesh
     def inspect(
@@ -267,12 +272,11 @@ def check_model(module: object) -> None:
             f"The module must be a jaxbart.nn.EncoderDecoder, EncoderOnly or DecoderOnly, not "
             f"{type(module).__name__}; build one, and replace its children."
         )
-    for name in ("__call__", "encode"):
-        if hasattr(module, name) and not has_our_call(getattr(module, name)):
-            raise JaxbartError(
-                f"{type(module).__name__} overrides {name}, which decoding and training do not "
-                "call; replace its embedding, encoder, decoder or head instead."
-            )
+    for name in sorted(module._overridden() - {"inspect"}):
+        raise JaxbartError(
+            f"{type(module).__name__} overrides {name}, which decoding and training do not call; "
+            "replace its embedding, encoder, decoder or head instead."
+        )
 
 
 def _copy[Tree](module: Tree) -> Tree:

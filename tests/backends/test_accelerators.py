@@ -62,7 +62,13 @@ def test_blocks_give_plain_attention_with_packing_causality_bias_and_dropout():
 
     def whole(x, table):
         visible, added = mask.dense(11, 11)[:, None], dense_bias(bias(table), 11)
-        return F.scaled_dot_product_attention(*x, visible, bias=added, **dropout)
+        rows = []
+        for start, new in ((0, 0), (4, 0), (7, 1)):  # The last block overlaps, and has its own key.
+            own, key = slice(start, start + 4), jax.random.fold_in(dropout["dropout_key"], start)
+            inputs = (x[0][..., own, :], *x[1:], visible[..., own, :])
+            settings = dropout | {"bias": added[..., own, :], "dropout_key": key}
+            rows.append(F.scaled_dot_product_attention(*inputs, **settings)[..., new:, :])
+        return jax.numpy.concatenate(rows, -2)
 
     inputs = list(normal(0, 3, 2, 2, 11, 4)), normal(1, 4, 2)
     ours, plain = (output_and_gradients(x, *inputs) for x in (in_blocks, whole))

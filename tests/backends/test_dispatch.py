@@ -92,4 +92,4 @@ def test_every_family_leaves_no_attention_to_xla(name):
 
     text = jax.jit(run).lower(family(name).params).as_text()
     assert "@jaxbart_attention" in text
-    assert "batching_dims = [0, 1] x [0, 1]" not in text
+    assert "batching_dims = [0, 1" not in text

@@ -168,7 +168,7 @@ def test_weights_that_were_not_changed_keep_their_compact_form(tiny, tmp_path):
     assert stored() is before
     layer(model.module).feed_forward = Turned(layer(model.module).feed_forward)
     assert stored().model.embedding.weight.dtype == before.model.embedding.weight.dtype == "float16"
-    assert layer(stored().model).feed_forward.inner.expand.weight.dtype == "float32"
+    assert layer(stored().model).feed_forward.child.inner.expand.weight.dtype == "float32"
 
 
 def test_a_changed_module_saves_and_restores_into_one_built_alike(stock, tmp_path):
