@@ -7,7 +7,7 @@ theme:
   features: [content.code.copy, navigation.sections]
 extra_css: [site.css]
 hooks: [docs/hooks.py]
-exclude_docs: hooks.py
+exclude_docs: '/*.py'
 validation:
   omitted_files: warn
   anchors: warn
@@ -24,6 +24,7 @@ plugins:
           options:
             docstring_options: { warn_missing_types: false, warn_unknown_params: false, warn_missing_params: false }
             docstring_section_style: list
+            extensions: [docs/docstrings.py]
             filters: ["!^_"]
             heading_level: 2
             members_order: source

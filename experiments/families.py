@@ -20,7 +20,8 @@ from benchmarks.peers import ROOT
 from benchmarks.report import Table, report
 from experiments.commands import read_rows
 from jaxbart.analysis import metrics
-from jaxbart.tasks.answer import LONGEST_ANSWER, best_answer
+from jaxbart.tasks.answer import best_answer
+from jaxbart.tasks.base.arguments import AnswerArguments, with_defaults
 from jaxbart.tokenize.spans import STRIDE, WINDOW
 
 MNLI, SQUAD = "facebook/bart-large-mnli", "distilbert/distilbert-base-cased-distilled-squad"
@@ -84,7 +85,9 @@ def compare_squad(rows: list[dict[str, Any]]) -> dict[str, Any]:
     readings = from_peer("readings", SQUAD, pairs=pairs, window=WINDOW, stride=STRIDE)
     theirs = [
         best_answer(
-            context, [(np.array(x), offsets) for x, offsets in windows], LONGEST_ANSWER
+            context,
+            [(np.array(x), offsets) for x, offsets in windows],
+            with_defaults(AnswerArguments, {})["max_answer_length"],
         ).answer
         for (_, context), windows in zip(pairs, readings, strict=True)
     ]

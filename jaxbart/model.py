@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 
 from jaxbart.analysis.trace import Trace, trace
 from jaxbart.config import Config
@@ -22,10 +22,11 @@ from jaxbart.hub.modules import save_model
 from jaxbart.hub.settings import Settings
 from jaxbart.tasks.answer import Answer, Answerer
 from jaxbart.tasks.base import arguments
+from jaxbart.tasks.base.arguments import Long
 from jaxbart.tasks.base.arrivals import in_bursts
 from jaxbart.tasks.base.runtime import SUMMARIES, Runtime
-from jaxbart.tasks.base.sources import CUT_OR_REFUSE, Long, Source, prompt_ids, source_parts
-from jaxbart.tasks.base.task import configured, prepared, run_all
+from jaxbart.tasks.base.sources import CUT_OR_REFUSE, Source, prompt_ids, source_parts
+from jaxbart.tasks.base.task import prepared, run_all
 from jaxbart.tasks.chat import Conversation, chat_prompt, replies, reply_limit
 from jaxbart.tasks.classify import Classification, Classifier
 from jaxbart.tasks.embed import Embedder
@@ -204,6 +205,32 @@ class Model:
             return source_parts(runtime, text, name, long)[0]
         return prompt_ids(runtime, text, name, long, runtime.window)
 
+    def tokenize_batch(
+        self, texts: Iterable[Source], *, length: int | None = None, **settings: Any
+    ) -> tuple[Int[np.ndarray, "text token"], Bool[np.ndarray, "text token"]]:
+        """Rows of ids, padded on the right, and the mask that is false at their padding.
+
+        Args:
+            texts: texts, or lists of ids.
+            length: of each row; by default the longest input's. Each length compiles anew.
+            **settings: `long` and `special_tokens`, as for `tokenize`.
+
+        Examples:
+            >>> ids, mask = jaxbart.from_config(tiny).tokenize_batch([[5, 6], [7]], length=3)
+            >>> ids.tolist(), mask.sum(-1).tolist()
+            ([[5, 6, 0], [7, 0, 0]], [2, 1])
+        """
+        texts = [texts] if isinstance(texts, str) else texts
+        rows = [self.tokenize(x, name=f"texts[{i}]", **settings) for i, x in enumerate(texts)]
+        longest = max(map(len, rows), default=0)
+        length = longest if length is None else length
+        require_integer("length", length, longest, self.config.max_position_embeddings)
+        mask = np.arange(length) < np.array(list(map(len, rows)))[:, None]
+        pad_id = self._runtime.settings.options.get("pad_token_id") or 0
+        ids = np.full(mask.shape, max(pad_id, 0), np.int32)
+        ids[mask] = list(itertools.chain(*rows))
+        return ids, mask
+
     def options(
         self, *, task: str | None = None, **options: Unpack[arguments.DecodingArguments]
     ) -> Options:
@@ -372,6 +399,7 @@ class Model:
         limited: Any = {**options, **reply_limit(runtime, prompt, settings)}
         return self.stream(prompt, **limited)
 
+    @arguments.documents_settings
     def fill_mask(
         self, texts: str | Iterable[str], **settings: Unpack[arguments.FillMaskArguments]
     ) -> list[Filling]:
@@ -379,10 +407,7 @@ class Model:
 
         Args:
             texts: one text or several, each with at least one `<mask>` or `[MASK]`.
-            **settings: `batch_size=8`, and the one below.
-
-        Other Parameters:
-            top_k (int): the number of candidates for each mask; 5 by default.
+            **settings: the ones below.
 
         Examples:
             >>> model = jaxbart.load("distilbert/distilbert-base-uncased")
@@ -391,6 +416,7 @@ class Model:
         """
         return run_all(self._task(MaskFiller, settings), texts)
 
+    @arguments.documents_settings
     def classify(
         self, texts: str | Iterable[Source | Pair], **settings: Unpack[arguments.ClassifyArguments]
     ) -> list[Classification]:
@@ -398,12 +424,7 @@ class Model:
 
         Args:
             texts: one text, or several inputs: texts, lists of token ids, or pairs of texts.
-            **settings: `batch_size=16`, `long`, and the ones below.
-
-        Other Parameters:
-            labels (Sequence[str]): labels for an entailment model to choose among, zero-shot.
-            template (str): makes a hypothesis of a label; "This example is {}." by default.
-            multi_label (bool): score each label alone, and not against the others.
+            **settings: the ones below.
 
         Examples:
             >>> model = jaxbart.load("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
@@ -412,6 +433,7 @@ class Model:
         """
         return run_all(self._task(Classifier, settings), texts)
 
+    @arguments.documents_settings
     def answer(
         self, pairs: Iterable[tuple[str, str]], **settings: Unpack[arguments.AnswerArguments]
     ) -> list[Answer]:
@@ -419,12 +441,7 @@ class Model:
 
         Args:
             pairs: each is `(question, context)`. A long context is read in overlapping windows.
-            **settings: `batch_size=16`, and the ones below.
-
-        Other Parameters:
-            window (int): the tokens in each window; 384 by default.
-            stride (int): the tokens by which windows overlap; by default a third of a window, 128.
-            max_answer_length (int): in tokens; 30 by default.
+            **settings: the ones below.
 
         Examples:
             >>> model = jaxbart.load("distilbert/distilbert-base-cased-distilled-squad")
@@ -434,6 +451,7 @@ class Model:
         """
         return run_all(self._task(Answerer, settings), pairs, "pairs")
 
+    @arguments.documents_settings
     def tag(
         self, texts: str | Iterable[str], **settings: Unpack[arguments.TagArguments]
     ) -> list[Tagging]:
@@ -441,14 +459,7 @@ class Model:
 
         Args:
             texts: one text or several. A long text is read in overlapping windows.
-            **settings: `batch_size=16`, and the ones below.
-
-        Other Parameters:
-            grouping (str): "word", the default, gives each word its first token's label and joins
-                words into entities. "token" joins tokens by their own labels. "none" gives each
-                token with its full label, such as "B-PER".
-            window (int): the tokens in each window; by default the model's maximum length.
-            stride (int): the tokens by which windows overlap; by default a quarter of a window.
+            **settings: the ones below.
 
         Examples:
             >>> [found] = jaxbart.load("dslim/bert-base-NER").tag("Ada Smith lives in Paris.")
@@ -457,6 +468,7 @@ class Model:
         """
         return run_all(self._task(Tagger, settings), texts)
 
+    @arguments.documents_settings
     def embed(
         self, texts: str | Iterable[Source], **settings: Unpack[arguments.EmbedArguments]
     ) -> Float[np.ndarray, "text width"]:
@@ -466,12 +478,7 @@ class Model:
 
         Args:
             texts: one text, or several inputs, each of which is a text or a list of token ids.
-            **settings: `batch_size=16`, `long`, and the ones below.
-
-        Other Parameters:
-            pooling (str): "mean", which is the default, "max", "first" or "last".
-            normalize (bool): scale each vector to length 1; false by default.
-            prompt (str): goes before each text, as "query: " does for some models.
+            **settings: the ones below.
 
         Examples:
             >>> model = jaxbart.load("sentence-transformers/all-MiniLM-L6-v2")
@@ -481,6 +488,7 @@ class Model:
         embedder = self._task(Embedder, settings)
         return np.array(run_all(embedder, texts), np.float32).reshape(-1, embedder.width)
 
+    @arguments.documents_settings
     def score(
         self, texts: str | Iterable[Source | Pair], **settings: Unpack[arguments.ScoreArguments]
     ) -> list[Likelihood]:
@@ -488,8 +496,7 @@ class Model:
 
         Args:
             texts: texts or pairs. A list of token ids may stand for any text.
-            **settings: `batch_size=4`, `long`, `task` as for `generate`, and `source_language` and
-                `target_language` as for `translate`.
+            **settings: the ones below, and the languages as for `translate`.
 
         Examples:
             >>> model = jaxbart.load("google-t5/t5-small")
@@ -551,4 +558,5 @@ class Model:
         return self._runtime.with_special_tokens() if wanted else self._runtime, settings
 
     def _task[T](self, kind: Callable[..., T], settings: Mapping[str, Any]) -> T:
-        return configured(kind, *self._split(settings))
+        runtime, own = self._split(settings)
+        return kind(runtime, **own)

@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -159,3 +159,13 @@ def check_version(content: dict[str, Any], newest: int, place: object) -> None:
             f"{place} has format version {version}, and this jaxbart reads up to {newest}; "
             "upgrade jaxbart."
         )
+
+
+def first_difference(
+    stored: Mapping[str, str], given: Mapping[str, str], is_ignored: Callable[[str], bool]
+) -> tuple[str, str, str] | None:
+    """Between two descriptions: its path and both values. Those of a config come first."""
+    for path in sorted(stored.keys() | given.keys(), key=lambda x: (not x.startswith("config"), x)):
+        if stored.get(path) != given.get(path) and not is_ignored(path):
+            return path, stored.get(path, "absent"), given.get(path, "absent")
+    return None

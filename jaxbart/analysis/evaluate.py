@@ -15,7 +15,7 @@ from jaxbart.files.records import ReadOptions, Record
 from jaxbart.files.rows import Field, InputFormat, field_or_default
 from jaxbart.tasks.answer import Answerer
 from jaxbart.tasks.base.runtime import Runtime
-from jaxbart.tasks.base.task import Task, configured
+from jaxbart.tasks.base.task import Task
 from jaxbart.tasks.classify import Classifier
 from jaxbart.tasks.embed import Embedder
 from jaxbart.tasks.generating.dispatch import generation_task
@@ -131,7 +131,8 @@ def retrieval_scores(
     runtime: Runtime, records: Sequence[Record], options: dict[str, Any], watch: Watch = _unwatched
 ) -> dict[str, float]:
     """Each distinct source searches all the distinct targets, by cosine similarity."""
-    embedder = configured(Embedder, runtime, options | {"normalize": True})
+    settings: Any = options | {"normalize": True}
+    embedder = Embedder(runtime, **settings)
 
     def embedded(field: int, stage: str) -> tuple[np.ndarray, dict[str, int]]:
         places = {record.values[field]: record.place for record in records}
@@ -205,10 +206,10 @@ class Evaluation:
         runtime, head = self.runtime, self.runtime.config.head
         inputs = [x.values[:2] if len(x.values) > 2 else x.text for x in self.records]
         if head == "classifier":
-            classifier = configured(Classifier, runtime, self.options)
+            classifier = Classifier(runtime, **self.options)
             return [x.label for x in self._run(classifier, inputs, "Classifying")]
         if head == "span":
-            answerer = configured(Answerer, runtime, self.options)
+            answerer = Answerer(runtime, **self.options)
             return [x.answer for x in self._run(answerer, inputs, "Answering")]
         return [
             x.text.strip()

@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +16,19 @@ from jaxbart.backends.plain import PLAIN, Scoring
 from jaxbart.functional.masks import Mask
 from jaxbart.functional.positions import RelativeBias, RelativeBuckets
 
-if TYPE_CHECKING:
-    from jaxbart.backends.accelerator import AcceleratorBackend
-
 # Kernels read tiles of 128 keys. These inputs end in the third, the second and the first tile, so
 # that both the softmax across tiles and the skipping of tiles are tried.
 _KEYS, _LENGTHS = 301, (298, 130, 5)
 _HEADS, _BEAMS, _BUCKETS = 4, 4, 32
 _TOLERANCE = 0.05  # Of the largest value. Rounding to bfloat16 stays well below it.
+
+
+class HasKernel(Protocol):
+    @property
+    def platform(self) -> str: ...
+
+    @property
+    def fused_attention(self) -> Callable[..., Array]: ...
 
 
 class Trial(NamedTuple):
@@ -91,7 +96,7 @@ _TRIED = {
 
 @functools.cache
 def kernel_works(
-    backend: "AcceleratorBackend", is_step: bool, head_width: int, has_bias: bool = False
+    backend: HasKernel, is_step: bool, head_width: int, has_bias: bool = False
 ) -> bool:
     """Whether the kernel for steps, or that for sequences, runs here and agrees with plain JAX.
 
@@ -116,7 +121,7 @@ def kernel_works(
     return False
 
 
-def agrees(backend: "AcceleratorBackend", trial: Trial, width: int, with_gradients: bool) -> bool:
+def agrees(backend: HasKernel, trial: Trial, width: int, with_gradients: bool) -> bool:
     scoring = Scoring(width**-0.5, trial.soft_cap)
 
     def fused(query: Array, key: Array, value: Array, mask: Mask, bias: Any) -> Array:

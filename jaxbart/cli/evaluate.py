@@ -7,7 +7,6 @@ from jaxbart.cli import flags as groups
 from jaxbart.cli import startup
 from jaxbart.cli.display import with_progress
 from jaxbart.cli.flags import (
-    LONG_HELP,
     Files,
     TaskName,
     io_flag,
@@ -17,6 +16,7 @@ from jaxbart.cli.flags import (
     with_flags,
 )
 from jaxbart.files.text import require_readable
+from jaxbart.tasks.base.arguments import LONG_HELP
 
 _METRICS = "rouge, bleu, perplexity, accuracy, squad, retrieval"
 

@@ -13,6 +13,7 @@ from jaxbart.errors import JaxbartError
 from jaxbart.files.records import ReadOptions
 from jaxbart.files.rows import InputFormat
 from jaxbart.files.text import read_lines, read_text
+from jaxbart.tasks.base.arguments import LONG_HELP, declared
 
 _STOPPING_RULES = {"true": True, "false": False, "never": "never"}
 # The options whose flags take text where `Options` has ids, or a word where it has a value.
@@ -55,7 +56,6 @@ TextField = Annotated[
     str | None, io_flag("The text's column or key, such as translation.en; by default text.")
 ]
 MODULE_HELP = "FILE.py:FUNCTION, which gets the Config and returns a module with your layers."
-LONG_HELP = "What to do with input over the model's maximum length."
 CutOrRefuse = Annotated[Literal["error", "truncate"], io_flag(LONG_HELP)]
 AnyLong = Annotated[Literal["error", "truncate", "chunk"], io_flag(LONG_HELP)]
 TaskName = Annotated[str | None, model_flag("Apply this of the checkpoint's task_specific_params.")]
@@ -140,21 +140,28 @@ def output(
 ) -> None: ...
 
 
+def _flag(name: str, kind: Any, flag: Any, default: Any = None) -> inspect.Parameter:
+    keyword, annotation = inspect.Parameter.KEYWORD_ONLY, Annotated[kind, flag]
+    return inspect.Parameter(name, keyword, default=default, annotation=annotation)
+
+
+def task_flags(arguments: Any, model: str | None = None) -> Iterator[inspect.Parameter]:
+    """One for each setting of a task that needs no parsing, and for its usual `model`."""
+    for name, (kind, setting) in declared(arguments).items():
+        if name not in ("batch_size", "labels"):
+            yield _flag(name, kind, task_flag(setting.help), setting.default)
+    if model:
+        yield _flag("model", str, model_flag("A Hub name or a folder."), model)
+
+
 def _decoding_flags() -> Iterator[inspect.Parameter]:
     """One for each option with a help text. Left out, it keeps the checkpoint's own value."""
-
-    def parameter(name: str, kind: Any, flag: Any) -> inspect.Parameter:
-        keyword = inspect.Parameter.KEYWORD_ONLY
-        return inspect.Parameter(
-            name, keyword, default=None, annotation=Annotated[kind | None, flag]
-        )
-
-    yield parameter("drafts", bool, model_flag("Check copied tokens several at a time."))
-    yield parameter("seed", int, panel(SAMPLING)("Make samples repeatable."))
+    yield _flag("drafts", bool | None, model_flag("Check copied tokens several at a time."))
+    yield _flag("seed", int | None, panel(SAMPLING)("Make samples repeatable."))
     for option in DECLARED:
         if help := option.metadata["help"]:
             kind = _FLAG_TYPES.get(option.name, str if option.name in _AS_JSON else option.type)
-            yield parameter(option.name, kind, panel(option.metadata["group"])(help))
+            yield _flag(option.name, kind | None, panel(option.metadata["group"])(help))
 
 
 decoding = tuple(_decoding_flags())

@@ -45,7 +45,6 @@ class Job(ExitStack):
         flags: those of `JOB_FLAGS`, the model, and the task's settings.
         first_input: goes before each row's values, such as one question for all texts.
         is_verbatim: the task keeps the layout or gives offsets, so its text is not tidied.
-        former_defaults: see `OutputFile`.
         display: any other setting that changes what is written.
     """
 
@@ -58,14 +57,13 @@ class Job(ExitStack):
         *,
         first_input: str | None = None,
         is_verbatim: bool = False,
-        former_defaults: dict[str, Any] | None = None,
         **display: Any,
     ) -> None:
         super().__init__()
         self._files, self._fields, self.flags = files, fields, dict(flags)
         self._options = pop_read_options(self.flags)
         self._common = [] if first_input is None else [first_input]
-        self._is_verbatim, self._former_defaults = is_verbatim, former_defaults or {}
+        self._is_verbatim = is_verbatim
         self.output: str | None = self.flags.pop("output", None)
         require_local(Path(self.output or ""))
         named = "jsonl" if (self.output or "").lower().endswith((".jsonl", ".ndjson")) else "text"
@@ -106,8 +104,8 @@ class Job(ExitStack):
             yield from scan_records(path, *self._fields, options=self._options)
 
     def _open(self, path: str, stack: ExitStack) -> OutputFile:
-        file = OutputFile(Path(path), self._inputs, self._settings, self._former_defaults, stack)
-        self.flags |= {k: x for k, x in file.settings.items() if k in self._former_defaults}
+        file = OutputFile(Path(path), self._inputs, self._settings, stack)
+        self.flags = file.inherited | self.flags
         is_folder = Path(self.flags["model"]).expanduser().is_dir()
         file.use_model(startup.model_digests(self.flags), is_complete=is_folder)
         return file

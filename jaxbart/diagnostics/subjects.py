@@ -1,5 +1,6 @@
 """What can be benchmarked: a preset, a checkpoint, a config, a module or a loaded model."""
 
+import itertools
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -33,10 +34,13 @@ class Subject(NamedTuple):
 def subjects_of(models: Any, modules: Any) -> dict[str, Subject]:
     """Each model with each module function, by the name that the report gives it."""
     named, functions = _named("model", models), _named("module", modules)
+    pairs: Any = itertools.product(named.items(), functions.items())
+    is_trained = any(isinstance(x, str | os.PathLike) and holds_a_module(x) for x in named.values())
+    if is_trained and len(named) == len(functions):  # Its weights fit only its own function.
+        pairs = zip(named.items(), functions.items(), strict=True)
     return {
         name if build is None else f"{name} with {build_name}": _subject(model, build)
-        for name, model in named.items()
-        for build_name, build in functions.items()
+        for (name, model), (build_name, build) in pairs
     }
 
 

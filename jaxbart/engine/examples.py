@@ -1,7 +1,7 @@
 """Examples as the model reads them, and batches of them. Training and the tasks share these."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Array, Int
@@ -45,32 +45,37 @@ def teacher_forced(source: Sequence[int], target: Sequence[int], start_token: in
 
 
 def pad_examples(examples: Sequence[Example], rows: int, lengths: Mapping[str, int]) -> Batch:
-    """One example in each row. `lengths` has the width of each side that the model has."""
+    """One example in each row."""
+    return pack_rows([[x] for x in examples] + [[]] * (rows - len(examples)), lengths, examples[0])
 
-    def padded(name: str, side: str, filler: int = 0) -> np.ndarray:
-        array = np.full((rows, lengths[side]), filler, np.int32)
-        for row, example in zip(array, examples, strict=False):
-            row[: len(example.get(name, ()))] = example.get(name, ())
+
+def pack_rows(rows: Sequence[Sequence[Any]], lengths: Mapping[str, int], like: Any) -> Batch:
+    """Each row's examples end to end. They have the keys of the example `like`.
+
+    `lengths` has the width of each side that the model has, and of labels that are not for tokens.
+    """
+
+    def joined(name: str, side: str, filler: int, part: Callable[[int, Any], Any]) -> Any:
+        """For each example, `part` of its number in the row and of its array of that name."""
+        width = np.shape(like[name][0]) if name in like else ()  # Only real-valued labels have one.
+        empty = np.float32("nan") if width else np.int32(filler)
+        array = np.full((len(rows), lengths[side], *width), empty)
+        for row, examples in zip(array, rows if name in like else (), strict=False):
+            end = 0
+            for number, example in enumerate(examples, 1):
+                start, end = end, end + len(example[name])
+                row[start:end] = part(number, example[name])
         return array
 
-    arrays = {"labels": padded("labels", "target" if "target" in lengths else "source", IGNORED)}
-    for side in lengths:
-        present = padded(side, side, -1) >= 0
-        arrays[side], arrays[f"{side}_segment_ids"] = padded(side, side), present.astype(np.int32)
-        arrays[f"{side}_positions"] = present * np.arange(lengths[side], dtype=np.int32)
-    if "types" in examples[0]:
-        arrays["types"] = padded("types", "source")
-    return as_batch(arrays)
+    def tokens(side: str) -> Tokens:
+        has_types = side == "source" and "types" in like
+        return Tokens(
+            joined(side, side, 0, lambda _, ids: ids),
+            joined(side, side, 0, lambda _, ids: np.arange(len(ids))),
+            joined(side, side, 0, lambda number, _: number),
+            joined("types", side, 0, lambda _, types: types) if has_types else None,
+        )
 
-
-def as_batch(arrays: Mapping[str, np.ndarray]) -> Batch:
-    """From arrays named as Grain's packing names them."""
-
-    def tokens(side: str, types: np.ndarray | None) -> Tokens | None:
-        if side not in arrays:
-            return None
-        parts = (arrays[side], arrays[f"{side}_positions"], arrays[f"{side}_segment_ids"], types)
-        return Tokens(*parts)  # type: ignore[arg-type]
-
-    source, target = tokens("source", arrays.get("types")), tokens("target", None)
-    return Batch(source, target, arrays["labels"])  # type: ignore[arg-type]
+    source, target = (tokens(side) if side in lengths else None for side in ("source", "target"))
+    last = next(name for name in ("labels", "target", "source") if name in lengths)
+    return Batch(source, target, joined("labels", last, IGNORED, lambda _, labels: labels))

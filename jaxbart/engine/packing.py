@@ -1,13 +1,12 @@
 """Short examples share rows of tokens, so that little of a forward pass is padding."""
 
 import bisect
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from jaxbart.engine.buckets import source_bucket
-from jaxbart.engine.examples import IGNORED, Batch, Example, as_batch
+from jaxbart.engine.examples import Batch, Example, pack_rows
 from jaxbart.engine.weights import Replica
 
 # Attention costs the square of a row's length. Int8 attention also rounds keys in blocks of 64, so
@@ -60,27 +59,13 @@ def pack(
     examples: Sequence[Example], rows: Sequence[Row], batch_rows: int, lengths: dict[str, int]
 ) -> tuple[Batch, list[Place]]:
     """The arrays of `rows`, padded to `batch_rows`. `lengths` is by "source" and "target"."""
-    last = "target" if "target" in lengths else "source"
-    arrays = {
-        side + part: np.zeros((batch_rows, length), np.int32)
-        for side, length in lengths.items()
-        for part in ("", "_positions", "_segment_ids")
-    }
-    arrays["labels"] = np.full_like(arrays[last], IGNORED)
-    if "types" in examples[0]:
-        arrays["types"] = np.zeros_like(arrays["source"])
-    positions, places = np.arange(max(lengths.values())), []
-    for side in lengths:
-        for segment, place in _places(examples, rows, side):
-            example, at = examples[place.index_of_example], (place.row, place.tokens)
-            arrays[side][at], arrays[f"{side}_segment_ids"][at] = example[side], segment
-            arrays[f"{side}_positions"][at] = positions[: len(example[side])]
-            if side == "source" and "types" in example:
-                arrays["types"][at] = example["types"]
-            if side == last:
-                arrays["labels"][at] = example.get("labels", IGNORED)
-                places.append(place)
-    return as_batch(arrays), places
+    last, places = "target" if "target" in lengths else "source", list[Place]()
+    for number, row in enumerate(rows):
+        ends = itertools.accumulate((len(examples[x][last]) for x in row), initial=0)
+        spans = itertools.starmap(slice, itertools.pairwise(ends))
+        places += map(Place, row, itertools.repeat(number), spans)
+    filled = [[examples[x] for x in row] for row in rows] + [[]] * (batch_rows - len(rows))
+    return pack_rows(filled, lengths, examples[0]), places
 
 
 def padded_lengths(
@@ -90,13 +75,3 @@ def padded_lengths(
     sides = [side for side in ("source", "target") if side in examples[0]]
     used = {x: max(sum(len(examples[i][x]) for i in row) for row in rows) for x in sides}
     return {side: row_length(replica, tokens, longest) for side, tokens in used.items()}
-
-
-def _places(
-    examples: Sequence[Example], rows: Sequence[Row], side: str
-) -> Iterator[tuple[int, Place]]:
-    for number, row in enumerate(rows):
-        end = 0
-        for segment, index in enumerate(row, 1):
-            start, end = end, end + len(examples[index][side])
-            yield segment, Place(index, number, slice(start, end))

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from jaxbart.storage import VERSION_KEY, check_version, whole_or_absent
 
 FORMAT_VERSION = 2
+_FORMER_DEFAULTS = {"embed": {"pooling": "mean", "normalize": False, "long": "error"}}
 
 
 class OutputEdited(Exception):
@@ -44,6 +45,12 @@ def read_header(journal: Path) -> dict[str, Any]:
         header = json.loads(file.readline())
     check_version(header, FORMAT_VERSION, journal)
     return header
+
+
+def inherited_settings(header: dict[str, Any]) -> dict[str, Any]:
+    """Those that an earlier release recorded without being given them. Its jobs keep them."""
+    former = _FORMER_DEFAULTS.get(header.get("command", ""), {})
+    return {name: value for name, value in former.items() if header.get(name) == value}
 
 
 def read_entries(journal: Path, output: Path) -> Iterator[Entry]:

@@ -14,6 +14,7 @@ from jaxbart.files.journal import (
     InputsChanged,
     OutputEdited,
     align,
+    inherited_settings,
     read_entries,
     read_header,
     write_journal,
@@ -58,22 +59,15 @@ class OutputFile(Output):
     Args:
         path: the file, which is locked until `stack` closes.
         settings: everything that affects the results, apart from the inputs and the model's files.
-        former_defaults: settings that an earlier release recorded without being given them.
-            A job that was begun with them keeps them, and they are added to `self.settings`.
     """
 
     def __init__(
-        self,
-        path: Path,
-        inputs: Inputs,
-        settings: dict[str, Any],
-        former_defaults: dict[str, Any],
-        stack: ExitStack,
+        self, path: Path, inputs: Inputs, settings: dict[str, Any], stack: ExitStack
     ) -> None:
         super().__init__(inputs)
         self._path, self._journal = path, path.with_name(f".{path.name}.job")
         self._next_journal = path.with_name(f".{path.name}.job.next")
-        self.settings, self._header = settings, dict[str, Any]()
+        self.settings, self._header, self.inherited = settings, dict[str, Any](), dict[str, Any]()
         self._kept_span = 0  # The number of inputs up to the last finished one.
         self._kept_size, self._needs_mending = 0, False
         if not path.parent.is_dir():
@@ -84,7 +78,7 @@ class OutputFile(Output):
         try:
             if path.exists() and path.stat().st_size:
                 self._finish_mending()
-                self._resume(former_defaults)
+                self._resume()
         except JaxbartError:
             raise
         except OutputEdited:
@@ -142,10 +136,10 @@ class OutputFile(Output):
         except OSError as error:
             raise cannot_write(self._path, error) from None
 
-    def _resume(self, former_defaults: dict[str, Any]) -> None:
+    def _resume(self) -> None:
         header = self._header = read_header(self._journal)
-        inherited = {name: x for name, x in former_defaults.items() if header.get(name) == x}
-        self.settings = inherited | self.settings
+        self.inherited = inherited_settings(header)
+        self.settings = self.inherited | self.settings
         names = self.settings.keys() | header.keys()
         names -= {VERSION_KEY, _MODEL_FILES, _IMPORTS, "inputs"}
         changed = {name for name in names if self.settings.get(name) != header.get(name)}

@@ -20,7 +20,7 @@ from jaxbart.hub.fitting import fit_config, name_tied_copies
 from jaxbart.hub.locate import find_files
 from jaxbart.hub.sentence_transformers import (
     MODULES_FILE,
-    Embedding,
+    Pooler,
     read_embedding,
     transformer_folder,
 )
@@ -76,7 +76,7 @@ def read_checkpoint(
     with_modules = folders.own if (folders.own / MODULES_FILE).exists() else folders.base
     embedding = read_embedding(with_modules, config.d_model)
     if with_modules / MODULES_FILE in folders.unchecked:
-        embedding = Embedding(fault=_unchecked(model, MODULES_FILE, "pooling"))
+        embedding = Pooler(fault=_unchecked(model, MODULES_FILE, "pooling"))
     defaults = folders.that_has("generation_config.json") / "generation_config.json"
     if config.head == "language" and defaults in folders.unchecked:
         warnings.warn(_unchecked(model, defaults.name, "decoding options"), stacklevel=1)

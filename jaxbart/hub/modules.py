@@ -19,7 +19,7 @@ from jaxbart.hub.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from jaxbart.hub.family import NATIVE
 from jaxbart.hub.sentence_transformers import read_embedding
 from jaxbart.hub.settings import read_settings
-from jaxbart.storage import VERSION_KEY, check_version, require_unused
+from jaxbart.storage import VERSION_KEY, check_version, first_difference, require_unused
 from jaxbart.tokenize.tokenizer_files import read_tokenizer
 
 if TYPE_CHECKING:
@@ -88,17 +88,21 @@ def _check_settings(
     module: "Transformer", name: object, config: Config, saved: dict[str, str] | None
 ) -> None:
     """Weights of the right shapes still give wrong answers under other heads or activations."""
-    from jaxbart.nn.description import NOT_IN_WEIGHTS, describe, first_difference
+    from jaxbart.nn.description import NOT_IN_WEIGHTS, describe
     from jaxbart.nn.models import module_class
 
     ignored, given = {*NOT_IN_WEIGHTS}, describe(module)
     if saved is None:  # Our own layers stand in, and a class of the user's may replace any.
         saved = describe(module_class(config).from_params(config, parameter_shapes(config)))
         ignored.add("class")
-    if path := first_difference(saved, given, ignored):
+
+    def is_ignored(path: str) -> bool:  # A later release may add settings.
+        return path not in saved or path not in given or path.rpartition(".")[2] in ignored
+
+    if found := first_difference(saved, given, is_ignored):
         raise JaxbartError(
-            f"{path} is {saved[path]} in {name}, and {given[path]} in the module; build the "
-            "module as it was when it was saved."
+            f"{found[0]} is {found[1]} in {name}, and {found[2]} in the module; build the module "
+            "as it was when it was saved."
         )
 
 

@@ -64,7 +64,7 @@ class Dense:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Embedding:
+class Pooler:
     """The defaults of `embed`, in the order in which they apply.
 
     Attributes:
@@ -111,7 +111,7 @@ def transformer_folder(folder: Path) -> Path:
     return folder / next(iter(module_folders(folder)), "")
 
 
-def read_embedding(folder: Path, d_model: int) -> Embedding | None:
+def read_embedding(folder: Path, d_model: int) -> Pooler | None:
     """None unless modules follow the Transformer. A cross-encoder has none."""
     if len(modules := _modules(folder)) < 2:
         _text_settings(folder, is_embedder=False)
@@ -126,7 +126,7 @@ def read_embedding(folder: Path, d_model: int) -> Embedding | None:
         embedding = _with_text_settings(embedding, transformer_folder(folder))
         embedding = _with_model_settings(embedding, folder / _MODEL_SETTINGS)
     except JaxbartError as error:
-        embedding = Embedding(fault=str(error))
+        embedding = Pooler(fault=str(error))
     paths = {name: transformer_folder(folder) / name for name in _TEXT_SETTINGS}
     paths[_MODEL_SETTINGS] = folder / _MODEL_SETTINGS
     for module in filter(lambda module: module["path"], modules[1:]):
@@ -151,8 +151,8 @@ def _modules(folder: Path) -> list[dict[str, Any]]:
     return modules
 
 
-def _read_modules(folder: Path, modules: list[dict[str, Any]], d_model: int) -> Embedding:
-    embedding, allowed = Embedding(), ["Pooling"]
+def _read_modules(folder: Path, modules: list[dict[str, Any]], d_model: int) -> Pooler:
+    embedding, allowed = Pooler(), ["Pooling"]
     for module in modules:
         kind, place = module["type"].rpartition(".")[2], folder / module["path"]
         if kind not in allowed or not module["type"].startswith("sentence_transformers."):
@@ -173,7 +173,7 @@ def _read_modules(folder: Path, modules: list[dict[str, Any]], d_model: int) -> 
     return embedding
 
 
-def _pooling(stored: Mapping[str, Any]) -> Embedding:
+def _pooling(stored: Mapping[str, Any]) -> Pooler:
     ours = {theirs: name for name, (theirs, _) in POOLINGS.items()}
     flagged = [theirs for theirs, flag in POOLINGS.values() if stored.get(flag)]
     modes = stored.get("pooling_mode") or flagged or "mean"
@@ -181,7 +181,7 @@ def _pooling(stored: Mapping[str, Any]) -> Embedding:
     for mode in modes:
         require_choice("pooling_mode", mode, ours)
     poolings = tuple(ours[mode] for mode in modes)
-    return Embedding(poolings=poolings, pools_prompt=bool(stored.get("include_prompt", True)))
+    return Pooler(poolings=poolings, pools_prompt=bool(stored.get("include_prompt", True)))
 
 
 def _dense(folder: Path, stored: Mapping[str, Any], inputs: int) -> Dense:
@@ -223,7 +223,7 @@ def _text_settings(folder: Path, *, is_embedder: bool) -> tuple[Path, dict[str, 
     return path, stored
 
 
-def _with_text_settings(embedding: Embedding, folder: Path) -> Embedding:
+def _with_text_settings(embedding: Pooler, folder: Path) -> Pooler:
     path, stored = _text_settings(folder, is_embedder=True)
     passed_on = stored.get("processor_kwargs") or stored.get("tokenizer_args") or {}
     length = passed_on.get("model_max_length") or stored.get("max_seq_length")
@@ -236,7 +236,7 @@ def _with_text_settings(embedding: Embedding, folder: Path) -> Embedding:
     return replace(embedding, max_length=length, lower_case=bool(stored.get("do_lower_case")))
 
 
-def _with_model_settings(embedding: Embedding, path: Path) -> Embedding:
+def _with_model_settings(embedding: Pooler, path: Path) -> Pooler:
     stored, prompt = _optional(path), ""
     with blamed_on(str(path)):
         if (name := stored.get("default_prompt_name")) is not None:

@@ -12,7 +12,7 @@ from jaxbart.errors import JaxbartError, is_integer, require, require_choice
 from jaxbart.hub.adapters import Adapter
 from jaxbart.hub.families import family_named
 from jaxbart.hub.family import NATIVE, Family
-from jaxbart.hub.sentence_transformers import Embedding
+from jaxbart.hub.sentence_transformers import Pooler
 from jaxbart.storage import VERSION_KEY, check_version, read_json_object, write_json
 from jaxbart.tokenize.tokenizer import Tokenizer, Wrapped
 
@@ -31,7 +31,7 @@ class Settings:
     options_by_task: dict[str, dict[str, Any]] = field(default_factory=dict)
     # What a classifier was trained for. Without it, one label gets a sigmoid, several a softmax.
     problem_type: ProblemType | None = None
-    embedding: Embedding | None = None
+    embedding: Pooler | None = None
 
     @property
     def start_token(self) -> int:

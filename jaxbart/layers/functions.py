@@ -234,7 +234,7 @@ def block(
     """
     layer = Block(params, spec)
     layer.dtype = dtype
-    masks = {"mask": mask, "causal": causal, "memory_mask": memory_mask, "bias": bias}
+    masks: Any = {"mask": mask, "causal": causal, "memory_mask": memory_mask, "bias": bias}
     run: Any = partial(layer, x, memory, positions=positions, dropout_key=dropout_key, **masks)
     if offset is not None or isinstance(cache, tuple):
         return run(cache=cache, offset=offset, key_positions=key_positions)
@@ -314,7 +314,9 @@ def forward(
         raise JaxbartError("This model has one stack, and so one input; leave out the other.")
     ids = target_ids if source_ids is None else source_ids
     tokens = given_tokens(config, "source_ids", ids, source_mask, inputs_embeds=inputs_embeds)
-    return model.predict(*((tokens, None) if config.has_encoder else (None, tokens)), dropout_key)
+    if config.has_encoder:
+        return model.predict(tokens, None, dropout_key)
+    return model.predict(None, tokens, dropout_key)
 
 
 @on_any_mesh

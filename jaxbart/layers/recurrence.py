@@ -57,7 +57,7 @@ def recurrence[State](
     starts = real & (starts if positions is None else starts | (positions == 0))
     run = partial(_in_parallel if associative else _in_turn, step, initial)
     for _ in real.shape[:-1]:
-        run = jax.vmap(run)  # type: ignore[assignment]
+        run = jax.vmap(run)
     return run(inputs, starts, real)
 
 
@@ -121,7 +121,7 @@ def _decode(step: Step, initial: Any, inputs: Any, cache: Cache) -> Any:
         )
         cache.states[cache.prefix + name] = _Recent(states, jnp.zeros(shape, jnp.int32))
         return states
-    rows = (jnp.broadcast_to(cache.offset, shape[:1]), cache.visible, cache.live)
+    rows: Any = (jnp.broadcast_to(cache.offset, shape[:1]), cache.visible, cache.live)
     states, cache.states[cache.prefix + name] = jax.vmap(partial(_from_parents, step, initial))(
         inputs, cache.stored(cache.states, name), *rows
     )

@@ -1,7 +1,6 @@
 """A module's architecture as text, so that two can be compared, now or after a save."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
@@ -39,16 +38,6 @@ def describe(module: Any) -> dict[str, str]:
 
     visit(module, "")
     return described
-
-
-def first_difference(
-    saved: Mapping[str, str], given: Mapping[str, str], ignored: Collection[str] = ()
-) -> str | None:
-    """Of the paths that both have, since a later release may add settings."""
-    for path in sorted(saved.keys() & given.keys(), key=lambda x: (not x.startswith("config"), x)):
-        if saved[path] != given[path] and path.rpartition(".")[2] not in ignored:
-            return path
-    return None
 
 
 def _is_dataclass_instance(node: Any) -> bool:

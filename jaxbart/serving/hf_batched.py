@@ -19,11 +19,11 @@ from jaxbart.serving.responses import json_response
 from jaxbart.serving.service import Served
 from jaxbart.serving.threads import in_thread
 from jaxbart.tasks.answer import Answerer
+from jaxbart.tasks.base.arguments import TEMPLATE, FillMaskArguments, Grouping, Long, with_defaults
 from jaxbart.tasks.base.runtime import Runtime
-from jaxbart.tasks.base.sources import Long
-from jaxbart.tasks.classify import TEMPLATE, Classification, Classifier
+from jaxbart.tasks.classify import Classification, Classifier
 from jaxbart.tasks.fill_mask import Candidate, Filling, MaskFiller
-from jaxbart.tasks.tag import Grouping, Tagger
+from jaxbart.tasks.tag import Tagger
 from jaxbart.tokenize.spans import STRIDE, WINDOW
 from jaxbart.tokenize.tokenizer import MASKS
 
@@ -36,7 +36,7 @@ class Texts(Body):
 
 
 class FillMaskParameters(Body):
-    top_k: int = Field(default=5, ge=1)
+    top_k: int = Field(default=with_defaults(FillMaskArguments, {})["top_k"], ge=1)
 
 
 class FillMaskBody(Texts):
@@ -134,7 +134,7 @@ async def fill_mask(body: FillMaskBody, service: Served) -> Response:
     masks = sum(text.count(mask) for text in texts for mask in MASKS)
     require_at_most(service.limits.inputs, masks * top_k, "candidates in a request")
     # Rounded up, since each number compiles a program and has batches of its own.
-    settings = {"top_k": power_of_two_bucket(top_k, 8, most)}
+    settings: Any = {"top_k": power_of_two_bucket(top_k, 8, most)}
     job = await service.run_batched(MaskFiller, settings, texts, is_slow=config.has_decoder)
     task = MaskFiller(service.runtime, **settings)
     answers = (_candidates(task, *pair, top_k) for pair in zip(texts, job.outcomes, strict=True))

@@ -27,7 +27,7 @@ from jaxbart.serving.responses import event_stream, json_response
 from jaxbart.serving.service import Served
 from jaxbart.serving.threads import in_thread
 from jaxbart.serving.top_tokens import MOST_TOP_TOKENS
-from jaxbart.tasks.base.sources import Long
+from jaxbart.tasks.base.arguments import Long
 from jaxbart.tasks.generating.results import Result
 from jaxbart.tasks.summarize import Merge, Summarizer
 from jaxbart.tasks.translate import Translator

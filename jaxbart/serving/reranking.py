@@ -30,13 +30,13 @@ class RerankBody(Query):
     truncation_direction: Literal["left", "right", "Left", "Right"] | None = None
 
 
-class Document(Body):
+class Passage(Body):
     text: str
 
 
 class CohereBody(Query):
     model: str | None = None
-    documents: ListOf[str | Document]
+    documents: ListOf[str | Passage]
     top_n: int | None = Field(default=None, ge=1)
     return_documents: bool = False
 

@@ -2,20 +2,18 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 from jaxtyping import Float
 
 from jaxbart.engine.examples import Example
 from jaxbart.errors import JaxbartError, blamed_on, require_integer
+from jaxbart.tasks.base.arguments import AnswerArguments, with_defaults
 from jaxbart.tasks.base.passes import head_logits, run_passes
 from jaxbart.tasks.base.runtime import Runtime
 from jaxbart.tasks.base.sources import checked_pair, overflowing_sample
-from jaxbart.tasks.base.task import checked_batch_size
 from jaxbart.tokenize.spans import STRIDE, WINDOW, Window, context_windows
-
-LONGEST_ANSWER = 30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,23 +39,15 @@ class Question(NamedTuple):
 
 
 class Answerer:
-    def __init__(
-        self,
-        runtime: Runtime,
-        *,
-        window: int | None = None,
-        stride: int | None = None,
-        max_answer_length: int = LONGEST_ANSWER,
-        batch_size: int = 16,
-    ) -> None:
+    def __init__(self, runtime: Runtime, **given: Unpack[AnswerArguments]) -> None:
+        self._runtime, self._settings = runtime, with_defaults(AnswerArguments, given)
         runtime.require_head("answer", "span")
+        window, stride = self._settings["window"], self._settings["stride"]
         self._window = min(WINDOW, runtime.window) if window is None else window
         require_integer("window", self._window, 8, runtime.window)
         self._stride = self._window * STRIDE // WINDOW if stride is None else stride
         require_integer("stride", self._stride, 0, self._window - 1)
-        require_integer("max_answer_length", max_answer_length, 1)
-        self._runtime, self._longest = runtime, max_answer_length
-        self._batch_size = checked_batch_size(batch_size)
+        require_integer("max_answer_length", self._settings["max_answer_length"], 1)
 
     def prepare(self, input: Any, name: str) -> Question:
         question, context = checked_pair(input, name, "(question, context)")
@@ -70,13 +60,15 @@ class Answerer:
         return Question(context, windows)
 
     def run(self, items: Iterable[Question]) -> Iterator[Answer]:
-        found = run_passes(self._runtime, head_logits, items, self._examples, self._batch_size)
+        found = run_passes(
+            self._runtime, head_logits, items, self._examples, self._settings["batch_size"]
+        )
         for (context, windows), all_logits in found:
             by_window = [
                 (logits[tokens.last_start :][: len(offsets)], offsets)
                 for (tokens, offsets), logits in zip(windows, all_logits, strict=True)
             ]
-            yield best_answer(context, by_window, self._longest)
+            yield best_answer(context, by_window, self._settings["max_answer_length"])
 
     def _examples(self, question: Question) -> list[Example]:
         return [self._runtime.settings.example_of(tokens) for tokens, _ in question.windows]

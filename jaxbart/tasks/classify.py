@@ -2,30 +2,26 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 from jaxtyping import Array
 
 from jaxbart.engine.examples import Batch, Example
-from jaxbart.errors import JaxbartError, is_integer, is_list_of, require, require_choice
+from jaxbart.errors import JaxbartError, is_integer, is_list_of, require
 from jaxbart.layers.context import Context
 from jaxbart.layers.transformer import Transformer, summary_position
+from jaxbart.tasks.base.arguments import TEMPLATE, ClassifyArguments, with_defaults
 from jaxbart.tasks.base.passes import run_passes
 from jaxbart.tasks.base.runtime import Runtime
 from jaxbart.tasks.base.sources import (
-    CUT_OR_REFUSE,
-    Long,
     checked_pair,
     excess_to_cut,
     fitted,
     ids_of,
     source_parts,
 )
-from jaxbart.tasks.base.task import checked_batch_size
 from jaxbart.tokenize.tokenizer import Wrapped
-
-TEMPLATE = "This example is {}."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,19 +42,11 @@ class Classification:
 class Classifier:
     """Zero-shot, each label becomes a hypothesis that the text may entail (Yin et al. 2019)."""
 
-    def __init__(
-        self,
-        runtime: Runtime,
-        *,
-        labels: Sequence[str] | None = None,
-        template: str = TEMPLATE,
-        multi_label: bool = False,
-        long: Long = "error",
-        batch_size: int = 16,
-    ) -> None:
+    def __init__(self, runtime: Runtime, **given: Unpack[ClassifyArguments]) -> None:
+        self._runtime, self._settings = runtime, with_defaults(ClassifyArguments, given)
         runtime.require_head("classify", "classifier")
-        require_choice("long", long, CUT_OR_REFUSE)
-        self._runtime, self._long, self._batch_size = runtime, long, checked_batch_size(batch_size)
+        labels, multi_label = self._settings["labels"], self._settings["multi_label"]
+        template = TEMPLATE if self._settings["template"] is None else self._settings["template"]
         self._labels, self._hypotheses = runtime.config.labels, list[list[int]]()
         if labels is not None:
             are_names = is_list_of(labels, lambda x: isinstance(x, str) and bool(x.strip()))
@@ -80,21 +68,25 @@ class Classifier:
     def prepare(self, input: Any, name: str) -> list[Example]:
         runtime = self._runtime
         if self._hypotheses:
-            wrapped = self._with_each_hypothesis(ids_of(runtime, input, name, self._long), name)
+            wrapped = self._with_each_hypothesis(
+                ids_of(runtime, input, name, self._settings["long"]), name
+            )
         elif is_list_of(input, is_integer):
-            [ids] = source_parts(runtime, input, name, self._long)
+            [ids] = source_parts(runtime, input, name, self._settings["long"])
             wrapped = [Wrapped(ids, [0] * len(ids), 0)]
         else:
             texts = [input] if isinstance(input, str) else checked_pair(input, name, "two texts")
-            parts = [ids_of(runtime, text, name, self._long) for text in texts]
-            wrapped = [fitted(runtime, name, self._long, *parts)]
+            parts = [ids_of(runtime, text, name, self._settings["long"]) for text in texts]
+            wrapped = [fitted(runtime, name, self._settings["long"], *parts)]
         return [runtime.settings.example_of(self._without_padding(tokens)) for tokens in wrapped]
 
     def run(self, items: Iterable[list[Example]]) -> Iterator[Classification]:
         def at_summary(logits: np.ndarray) -> np.ndarray:
             return logits[summary_position(self._runtime.config, len(logits))].copy()
 
-        found = run_passes(self._runtime, _label_logits, items, list, self._batch_size, at_summary)
+        found = run_passes(
+            self._runtime, _label_logits, items, list, self._settings["batch_size"], at_summary
+        )
         for _, rows in found:
             logits = rows[0]
             if self._hypotheses:
@@ -114,9 +106,13 @@ class Classifier:
         limit = runtime.tokenizer.text_limit(runtime.window, 2) - max(map(len, self._hypotheses))
         if limit < 1:
             raise JaxbartError("A label fills the model's maximum length; shorten it.")
-        excess_to_cut(len(ids), limit, name, self._long, "first" if cuts_start else "last")
+        excess_to_cut(
+            len(ids), limit, name, self._settings["long"], "first" if cuts_start else "last"
+        )
         kept = ids[-limit:] if cuts_start else ids[:limit]
-        return [fitted(runtime, name, self._long, kept, other) for other in self._hypotheses]
+        return [
+            fitted(runtime, name, self._settings["long"], kept, other) for other in self._hypotheses
+        ]
 
     def _without_padding(self, tokens: Wrapped) -> Wrapped:
         """GPT-2 is read at its last token that is not padding, which is often its EOS."""

@@ -2,51 +2,31 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any, Literal, get_args
+from typing import Any, Unpack
 
 import numpy as np
 from jaxtyping import Float
 
 from jaxbart.engine.examples import Example
-from jaxbart.errors import JaxbartError, require, require_choice
-from jaxbart.hub.sentence_transformers import Embedding
+from jaxbart.errors import JaxbartError, require
+from jaxbart.hub.sentence_transformers import Pooler
+from jaxbart.tasks.base.arguments import EmbedArguments, with_defaults
 from jaxbart.tasks.base.passes import hidden_states, run_passes
 from jaxbart.tasks.base.runtime import Runtime
 from jaxbart.tasks.base.sources import (
-    CUT_OR_REFUSE,
-    Long,
     checked_text,
     excess_to_cut,
     fitted,
     ids_of,
     source_parts,
 )
-from jaxbart.tasks.base.task import checked_batch_size
-
-Pooling = Literal["mean", "first", "last", "max"]
 
 
 class Embedder:
-    """A vector for each text. `Model.embed` describes the settings.
-
-    A setting that is None is the checkpoint's own, if sentence-transformers saved it.
-    """
-
-    def __init__(
-        self,
-        runtime: Runtime,
-        *,
-        pooling: Pooling | None = None,
-        normalize: bool | None = None,
-        prompt: str | None = None,
-        long: Long | None = None,
-        batch_size: int = 16,
-    ) -> None:
-        self._runtime, self._batch_size = runtime, checked_batch_size(batch_size)
-        self._steps = _chosen(runtime.settings.embedding or Embedding(), pooling, normalize, prompt)
-        self._ends_normalized = bool(normalize)
-        self._long = long or "error"
-        require_choice("long", self._long, CUT_OR_REFUSE)
+    def __init__(self, runtime: Runtime, **given: Unpack[EmbedArguments]) -> None:
+        self._runtime, self._settings = runtime, with_defaults(EmbedArguments, given)
+        self._steps = _chosen(runtime.settings.embedding or Pooler(), self._settings)
+        self._long = self._settings["long"] or "error"
 
     @property
     def width(self) -> int:
@@ -60,7 +40,9 @@ class Embedder:
         return [{"source" if self._runtime.config.has_encoder else "target": ids}]
 
     def run(self, items: Iterable[list[Example]]) -> Iterator[Float[np.ndarray, " width"]]:
-        found = run_passes(self._runtime, hidden_states, items, list, self._batch_size, self._pool)
+        found = run_passes(
+            self._runtime, hidden_states, items, list, self._settings["batch_size"], self._pool
+        )
         return (vector for _, [vector] in found)
 
     def _pool(self, states: Float[np.ndarray, "token model"]) -> Float[np.ndarray, " width"]:
@@ -68,7 +50,7 @@ class Embedder:
         for layer in self._steps.dense:
             vector = layer(vector)
         vector = (_unit(vector) if self._steps.normalize else vector)[: self.width]
-        return _unit(vector) if self._ends_normalized else vector
+        return _unit(vector) if self._settings["normalize"] else vector
 
     def _ids(self, text: str, name: str) -> list[int]:
         runtime, steps = self._runtime, self._steps
@@ -81,12 +63,10 @@ class Embedder:
         return fitted(runtime, name, self._long, ids).ids
 
 
-def _chosen(
-    steps: Embedding, pooling: Pooling | None, normalize: bool | None, prompt: str | None
-) -> Embedding:
+def _chosen(steps: Pooler, given: EmbedArguments) -> Pooler:
     """The checkpoint's settings, with the caller's in their place."""
+    pooling, normalize, prompt = given["pooling"], given["normalize"], given["prompt"]
     if pooling is not None:
-        require_choice("pooling", pooling, get_args(Pooling))
         if steps.poolings != (pooling,):
             steps = replace(steps, poolings=(pooling,), dense=())
     elif steps.fault:

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import jax
 import numpy as np
@@ -15,10 +15,10 @@ from jaxbart.decoding.options import MOST_BEAMS
 from jaxbart.engine.compiling import Program
 from jaxbart.engine.weights import FlatModel
 from jaxbart.errors import JaxbartError, blamed_on, require_integer
+from jaxbart.tasks.base.arguments import FillMaskArguments, with_defaults
 from jaxbart.tasks.base.passes import hidden_states, run_passes
 from jaxbart.tasks.base.runtime import Runtime
 from jaxbart.tasks.base.sources import checked_text, overflowing_sample
-from jaxbart.tasks.base.task import checked_batch_size
 from jaxbart.tasks.generating.infill import Guesses, longest_output, search_spans
 from jaxbart.tokenize.tokenizer import MASKS, Tokenizer
 
@@ -62,7 +62,8 @@ class Masked(NamedTuple):
 
 
 class MaskFiller:
-    def __init__(self, runtime: Runtime, *, top_k: int = 5, batch_size: int = 8) -> None:
+    def __init__(self, runtime: Runtime, **given: Unpack[FillMaskArguments]) -> None:
+        self._runtime, self._settings = runtime, with_defaults(FillMaskArguments, given)
         runtime.require_head("fill-mask", "masked-language", "language")
         mask_id, config = runtime.tokenizer.mask_id, runtime.config
         if mask_id is None or mask_id >= config.vocab_size or not config.has_encoder:
@@ -70,9 +71,8 @@ class MaskFiller:
                 "This checkpoint has no trained mask token; use one such as "
                 "FacebookAI/roberta-base, or facebook/bart-base for spans."
             )
-        require_integer("top_k", top_k, 1, min(MOST_BEAMS, config.vocab_size))
-        self._runtime, self._mask_id, self._top_k = runtime, mask_id, top_k
-        self._batch_size = checked_batch_size(batch_size)
+        self._mask_id, self._top_k = mask_id, self._settings["top_k"]
+        require_integer("top_k", self._top_k, 1, min(MOST_BEAMS, config.vocab_size))
         spellings = "|".join(map(re.escape, (*MASKS, runtime.tokenizer.name(mask_id))))
         self._mask = re.compile(rf"(?<!\s)(\s*)(?:{spellings})")  # With the spaces before the mask.
 
@@ -107,7 +107,7 @@ class MaskFiller:
             (item.ids for item in ahead),
             self._mask_id,
             self._top_k,
-            self._batch_size,
+            self._settings["batch_size"],
         )
         for item, guesses in zip(behind, found, strict=True):
             masks = list(map(self._candidates, guesses))

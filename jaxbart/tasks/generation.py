@@ -17,10 +17,9 @@ from jaxbart.engine.requests import Request, Ticket
 from jaxbart.errors import JaxbartError, blamed_on, require, require_choice, require_integer
 from jaxbart.hub.checkpoint import require_tokenizer
 from jaxbart.structured.stops import before_stop
-from jaxbart.tasks.base.arguments import DecodingArguments, GenerationSettings
+from jaxbart.tasks.base.arguments import LARGEST_BATCH, DecodingArguments, GenerationSettings, Long
 from jaxbart.tasks.base.runtime import SUMMARIES, Runtime
-from jaxbart.tasks.base.sources import CUT_OR_REFUSE, Long, Source, prompt_ids, source_parts
-from jaxbart.tasks.base.task import checked_batch_size
+from jaxbart.tasks.base.sources import CUT_OR_REFUSE, Source, prompt_ids, source_parts
 from jaxbart.tasks.generating.options import options_for
 from jaxbart.tasks.generating.results import (
     Result,
@@ -37,7 +36,23 @@ _BATCHES_AHEAD = 2
 Parts = list[list[int]]
 
 
-class Generation:
+class TaskInRounds[Item]:
+    """A task that generates. Inputs of several such tasks can share batches."""
+
+    generation: "Generation"  # What decodes its rounds.
+    _numbers: Iterator[int]  # Each input's place in its job, which decides its random draws.
+
+    def prepare(self, input: Any, name: str) -> Item:
+        raise NotImplementedError
+
+    def first_round(self, item: Item, number: int, /) -> Round:
+        raise NotImplementedError
+
+    def run(self, items: Iterable[Item]) -> Iterator[Result]:
+        return run_rounds(self.generation.decode, map(self.first_round, items, self._numbers))
+
+
+class Generation(TaskInRounds[Parts]):
     """Resolves a call's keywords. From here on they travel as `Options`, inside each `Request`."""
 
     def __init__(
@@ -53,7 +68,7 @@ class Generation:
         **asked: Unpack[DecodingArguments],
     ) -> None:
         self.options = options_for(runtime, task, asked)
-        self._runtime = runtime
+        self._runtime, self.generation = runtime, self
         self.tokenizer = runtime.output_tokenizer if runtime.optional_tokenizer else None
         if self.options.pattern:
             self.tokenizer = runtime.output_tokenizer.literal()
@@ -63,8 +78,9 @@ class Generation:
         require(drafts is None or isinstance(drafts, bool), "drafts", drafts, "true, false or None")
         self._seed = secrets.randbits(32) if seed is None else seed
         require_integer("seed", self._seed, 0, 2**32 - 1)
-        self._batch_size = None if batch_size is None else checked_batch_size(batch_size)
-        self._long, self._drafts = long, drafts
+        if batch_size is not None:
+            require_integer("batch_size", batch_size, 1, LARGEST_BATCH)
+        self._long, self._drafts, self._batch_size = long, drafts, batch_size
         self.source_prefix = runtime.source_prefix(task)
         given = {name for name, value in asked.items() if value is not None}
         self.is_maximum_asked = not given.isdisjoint(MAXIMA)
@@ -102,14 +118,6 @@ class Generation:
             shortest = min(options.shortest, len(ids) // 2)
             options = replace(options, min_length=shortest, min_new_tokens=None)
         return Request(ids, options, self._seed, number, self._batch_size, self._drafts)
-
-    @property
-    def generation(self) -> "Generation":
-        """What decodes this task's rounds, as each task that works in rounds has."""
-        return self
-
-    def run(self, items: Iterable[Parts]) -> Iterator[Result]:
-        return run_rounds(self, map(self.first_round, items, self._numbers))
 
     def first_round(self, parts: Parts, number: int) -> Round:
         return Round([self.request(ids, number) for ids in parts], _as_one)

@@ -4,7 +4,7 @@ import itertools
 import operator
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -17,11 +17,11 @@ from jaxbart.errors import JaxbartError, blamed_on, is_integer, is_list_of, requ
 from jaxbart.layers.context import Context
 from jaxbart.layers.tokens import check_ids
 from jaxbart.layers.transformer import Transformer
+from jaxbart.tasks.base.arguments import ScoreArguments, with_defaults
 from jaxbart.tasks.base.passes import run_passes
 from jaxbart.tasks.base.runtime import Runtime
 from jaxbart.tasks.base.sources import (
     CUT_OR_REFUSE,
-    Long,
     Source,
     checked_text,
     excess_to_cut,
@@ -30,7 +30,6 @@ from jaxbart.tasks.base.sources import (
     overflowing_sample,
     source_parts,
 )
-from jaxbart.tasks.base.task import checked_batch_size
 from jaxbart.tasks.translating.direction import with_target_language
 
 _LONGEST_WORD = 200  # Characters of a context that could affect the ids of what follows it.
@@ -52,26 +51,18 @@ class Likelihood:
 
 
 class Scorer:
-    def __init__(
-        self,
-        runtime: Runtime,
-        *,
-        task: str | None = None,
-        long: Long = "error",
-        batch_size: int = 4,
-        source_language: str | None = None,
-        target_language: str | None = None,
-    ) -> None:
+    def __init__(self, runtime: Runtime, **given: Unpack[ScoreArguments]) -> None:
+        self._runtime, self._settings = runtime, with_defaults(ScoreArguments, given)
         runtime.require_head("score", "language")
-        require_choice(
-            "long", long, CUT_OR_REFUSE if runtime.config.has_encoder else get_args(Long)
-        )
-        self._long, self._batch_size = long, checked_batch_size(batch_size)
+        self._long, task = self._settings["long"], self._settings["task"]
+        if runtime.config.has_encoder:
+            require_choice("long", self._long, CUT_OR_REFUSE)
         self._prefix = runtime.source_prefix(task)
-        self._runtime = self._target_runtime = runtime
+        self._target_runtime = runtime
         self._start: int | None = None  # mBART's decoder starts with the target's language.
-        if runtime.optional_tokenizer or source_language or target_language:
-            tokenizer = runtime.tokenizer.for_languages(source_language, target_language)
+        languages = given.get("source_language"), given.get("target_language")
+        if runtime.optional_tokenizer or any(languages):
+            tokenizer = runtime.tokenizer.for_languages(*languages)
             options = runtime.settings.options | runtime.task_settings(task)
             tokenizer = with_target_language(tokenizer, options)
             self._runtime = runtime.with_tokenizer(tokenizer)
@@ -99,7 +90,9 @@ class Scorer:
         return [teacher_forced(source, target, start)]
 
     def run(self, items: Iterable[list[Example]]) -> Iterator[Likelihood]:
-        for examples, rows in run_passes(self._runtime, _log_probs, items, list, self._batch_size):
+        for examples, rows in run_passes(
+            self._runtime, _log_probs, items, list, self._settings["batch_size"]
+        ):
             scored = [
                 (label, log_prob)
                 for example, row in zip(examples, rows, strict=True)

@@ -9,12 +9,12 @@ from typing import Any, Literal, NamedTuple, Unpack, get_args
 
 from jaxbart.engine.requests import Request
 from jaxbart.errors import JaxbartError, require_choice
-from jaxbart.tasks.base.arguments import DecodingSettings
+from jaxbart.tasks.base.arguments import DecodingSettings, Long
 from jaxbart.tasks.base.runtime import SUMMARIES, Runtime
-from jaxbart.tasks.base.sources import Long, Source, source_parts
+from jaxbart.tasks.base.sources import Source, source_parts
 from jaxbart.tasks.generating.results import Result, join_results
 from jaxbart.tasks.generating.rounds import Round, run_rounds, with_limit
-from jaxbart.tasks.generation import Generation, Parts, Streaming
+from jaxbart.tasks.generation import Generation, Parts, Streaming, TaskInRounds
 
 Merge = Literal["join", "summary"]
 
@@ -22,12 +22,12 @@ Merge = Literal["join", "summary"]
 _PART_SHARE = 1 / 4
 
 
-class Document(NamedTuple):
+class NamedParts(NamedTuple):
     name: str
     parts: Parts
 
 
-class Summarizer:
+class Summarizer(TaskInRounds[NamedParts]):
     """Generates with the checkpoint's settings for summaries.
 
     Args:
@@ -64,7 +64,7 @@ class Summarizer:
         self._merge = merge or ("summary" if is_for_one else "join")
         self._most = options.longest - len(options.prompt)
 
-    def prepare(self, input: Source, name: str) -> Document:
+    def prepare(self, input: Source, name: str) -> NamedParts:
         parts = self.generation.prepare(input, name)
         options = self.generation.request(parts[0], 0).options
         # Only the caller's own minimum can be so high. The checkpoint's yields to the text.
@@ -74,12 +74,9 @@ class Summarizer:
                 "the model will pad or invent; lower --min-length (in Python, min_length).",
                 stacklevel=2,
             )
-        return Document(name, parts)
+        return NamedParts(name, parts)
 
-    def run(self, items: Iterable[Document]) -> Iterator[Result]:
-        return run_rounds(self.generation, map(self.first_round, items, self._numbers))
-
-    def first_round(self, document: Document, number: int) -> Round:
+    def first_round(self, document: NamedParts, number: int) -> Round:
         if len(document.parts) == 1:
             return Round(self._requests(document.parts, number), lambda results: results[0])
         if self._merge == "join":
@@ -151,13 +148,13 @@ class SummaryStream(Summarizer):
     _decoder = Streaming
     generation: Streaming
 
-    def run(self, items: Iterable[Document]) -> Iterator[Any]:
+    def run(self, items: Iterable[NamedParts]) -> Iterator[Any]:
         return map(self.stream, items)
 
-    def stream(self, document: Document) -> Generator[str, None, Result]:
+    def stream(self, document: NamedParts) -> Generator[str, None, Result]:
         number = next(self._numbers)
         if len(document.parts) == 1 or self._merge == "join":
             return (yield from self.generation.stream(document.parts, number))
-        [result] = run_rounds(self.generation, [self.first_round(document, number)])
+        [result] = run_rounds(self.generation.decode, [self.first_round(document, number)])
         yield result.text
         return result

@@ -5,21 +5,19 @@ import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 from jaxtyping import Float, Int
 
 from jaxbart.engine.examples import Example
-from jaxbart.errors import blamed_on, require_choice, require_integer
+from jaxbart.errors import blamed_on, require_integer
 from jaxbart.layers.tokens import check_ids
+from jaxbart.tasks.base.arguments import TagArguments, with_defaults
 from jaxbart.tasks.base.passes import head_logits, run_passes
 from jaxbart.tasks.base.runtime import Runtime
 from jaxbart.tasks.base.sources import checked_text
-from jaxbart.tasks.base.task import checked_batch_size
 from jaxbart.tokenize.offsets import token_offsets
-
-Grouping = Literal["word", "token", "none"]
 
 _OUTSIDE = "O"
 _SECTION_CHARACTERS = 2**14
@@ -86,26 +84,17 @@ class Labelled(NamedTuple):
 
 
 class Tagger:
-    """Finds the entities in texts of any length. `Model.tag` describes the settings."""
+    """Finds the entities in texts of any length."""
 
-    def __init__(
-        self,
-        runtime: Runtime,
-        *,
-        grouping: Grouping = "word",
-        window: int | None = None,
-        stride: int | None = None,
-        batch_size: int = 16,
-    ) -> None:
+    def __init__(self, runtime: Runtime, **given: Unpack[TagArguments]) -> None:
+        self._runtime, self._settings = runtime, with_defaults(TagArguments, given)
         runtime.require_head("tag", "tokens")
-        require_choice("grouping", grouping, get_args(Grouping))
+        window, stride = self._settings["window"], self._settings["stride"]
         window = runtime.window if window is None else window
         require_integer("window", window, 8, runtime.window)
         self._length = runtime.tokenizer.text_limit(window)
         self._stride = self._length // 4 if stride is None else stride
         require_integer("stride", self._stride, 0, self._length - 1)
-        self._runtime, self._grouping = runtime, grouping
-        self._batch_size = checked_batch_size(batch_size)
 
     def prepare(self, input: Any, name: str) -> TextTokens:
         sections, ends = list[np.ndarray](), [(0, 0)]
@@ -124,15 +113,19 @@ class Tagger:
             for number, tokens in enumerate(items)
             for start in self._starts(tokens)
         )
-        found = run_passes(self._runtime, head_logits, windows, self._examples, self._batch_size)
+        found = run_passes(
+            self._runtime, head_logits, windows, self._examples, self._settings["batch_size"]
+        )
         for (_, tokens), own in itertools.groupby(found, lambda result: result[0][:2]):
             labels = (x for window, [logits] in own for x in self._best_labels(window, logits))
             spelt = (
                 (Labelled(*span, *label), spelling)
                 for (span, spelling), label in zip(self._spans(tokens), labels, strict=True)
             )
-            units = _units(tokens.text, spelt, whole_words=self._grouping == "word")
-            yield Tagging(entities=entities_of(tokens.text, units, join=self._grouping != "none"))
+            units = _units(tokens.text, spelt, whole_words=self._settings["grouping"] == "word")
+            yield Tagging(
+                entities=entities_of(tokens.text, units, join=self._settings["grouping"] != "none")
+            )
 
     def _starts(self, tokens: TextTokens) -> range:
         return range(0, max(len(tokens.ids) - self._stride, 1), self._length - self._stride)

@@ -15,17 +15,17 @@ from jaxbart.decoding.options import FORMS
 from jaxbart.engine.buckets import power_of_two_bucket
 from jaxbart.engine.requests import Request
 from jaxbart.errors import JaxbartError, blamed_on, require
-from jaxbart.tasks.base.arguments import DecodingSettings
+from jaxbart.tasks.base.arguments import DecodingSettings, Long
 from jaxbart.tasks.base.runtime import Runtime
-from jaxbart.tasks.base.sources import Long, Source
+from jaxbart.tasks.base.sources import Source
 from jaxbart.tasks.generating.alignment import word_weights
 from jaxbart.tasks.generating.options import phrase_ids
 from jaxbart.tasks.generating.results import Link, Result, join_results
 from jaxbart.tasks.generating.rounds import Round, run_rounds, with_limit
-from jaxbart.tasks.generation import Generation, Streaming
+from jaxbart.tasks.generation import Generation, Streaming, TaskInRounds
 from jaxbart.tasks.translating.direction import choose_direction
 from jaxbart.tasks.translating.protection import Protector, Sentence
-from jaxbart.tokenize.layout import Block, fill_layout, line_sentences, read_layout
+from jaxbart.tokenize.layout import Paragraph, fill_layout, line_sentences, read_layout
 from jaxbart.tokenize.markup import Masked
 from jaxbart.tokenize.sentences import fitting_pieces
 
@@ -40,16 +40,16 @@ _NO_WORDS = re.compile(r"\s*|(?:[^\w<]*+<unk>)++\W*")
 _MARIAN_TARGET = re.compile(r">>(\w+)<<\s*")
 
 
-class Document(NamedTuple):
+class SourceText(NamedTuple):
     name: str
     source: str
     masked: Masked
-    blocks: list[Block]  # Of the masked text.
+    blocks: list[Paragraph]  # Of the masked text.
     sentences: list[Sentence]  # Those of all blocks.
     ids: list[list[int]]  # Of each sentence, as the model reads it.
 
 
-class Translator:
+class Translator(TaskInRounds[SourceText]):
     """Translates documents of any length, and keeps their layout, markup and placeholders.
 
     Args:
@@ -104,12 +104,14 @@ class Translator:
         # Half the maximum length, because the translation must fit too and may be longer.
         self._longest_sentence = max(min((runtime.window - len(prefix)) // 2, _LONGEST_SENTENCE), 1)
 
-    def prepare(self, input: Source, name: str) -> Document:
+    def prepare(self, input: Source, name: str) -> SourceText:
         if not isinstance(input, str):  # Token ids are taken as one sentence.
             if self._aligns:
                 raise JaxbartError(f"{name} is not text, so it has no words; leave out align.")
             ids = self.generation.prepare(input, name)
-            return Document(name, "", Masked(""), [Block("", [""], [], "")], [Sentence("")], ids)
+            return SourceText(
+                name, "", Masked(""), [Paragraph("", [""], [], "")], [Sentence("")], ids
+            )
         with blamed_on(name):
             opening = self._own_target(input)
             masked = self._protector.mask(input.removeprefix(opening))
@@ -122,12 +124,9 @@ class Translator:
                     "use a glossary."
                 )
         ids = [self.generation.prepare(opening + (x.plain or "."), name)[0] for x in sentences]
-        return Document(name, input, masked, blocks, sentences, ids)
+        return SourceText(name, input, masked, blocks, sentences, ids)
 
-    def run(self, items: Iterable[Document]) -> Iterator[Result]:
-        return run_rounds(self.generation, map(self.first_round, items, self._numbers))
-
-    def first_round(self, document: Document, number: int) -> Round:
+    def first_round(self, document: SourceText, number: int) -> Round:
         requests = [self._first_request(ids, number) for ids in document.ids]
         return self._round(document.sentences, requests, partial(self._finish, document))
 
@@ -144,10 +143,10 @@ class Translator:
             f"target_language) as one of {listed}."
         )
 
-    def _blocks(self, masked: Masked) -> Iterator[Block]:
+    def _blocks(self, masked: Masked) -> Iterator[Paragraph]:
         for text, is_html, separator in masked.between_breaks():
             yield from read_layout(text, partial(self._split, masked), flows=is_html)
-            yield from [Block(separator, [], [], "")] if separator else []
+            yield from [Paragraph(separator, [], [], "")] if separator else []
 
     def _split(self, masked: Masked, line: str) -> Iterator[str]:
         def encode(text: str) -> list[int]:
@@ -223,7 +222,7 @@ class Translator:
             return None
         return sentence.restored(result.text.strip(), self._word_weights)
 
-    def _finish(self, document: Document, results: list[Result]) -> Result:
+    def _finish(self, document: SourceText, results: list[Result]) -> Result:
         written = list(map(self._written, document.sentences, results))
         result = self._laid_out(document, join_results(results), written)
         outcomes = zip(document.sentences, results, written, strict=True)
@@ -245,7 +244,7 @@ class Translator:
                 )
         return result
 
-    def _laid_out(self, document: Document, joined: Result, written: list[str | None]) -> Result:
+    def _laid_out(self, document: SourceText, joined: Result, written: list[str | None]) -> Result:
         """The joined sentences, and each alternative, with its text in the document's layout."""
         texts = [x or y.masked for x, y in zip(written, document.sentences, strict=True)]
         text = document.masked.reveal(fill_layout(document.blocks, texts))
@@ -267,7 +266,7 @@ class Translator:
             alignment=tuple(self._links(document, texts, text)) if self._aligns else (),
         )
 
-    def _links(self, document: Document, texts: Sequence[str], output: str) -> Iterator[Link]:
+    def _links(self, document: SourceText, texts: Sequence[str], output: str) -> Iterator[Link]:
         """Each sentence's links, with offsets into the whole source and the whole output."""
         masked, translations = document.masked, iter(texts)
         in_source, in_output = _Cursor(document.source), _Cursor(output)
@@ -299,16 +298,16 @@ class TranslationStream(Translator):
 
     _decoder = Streaming
 
-    def run(self, items: Iterable[Document]) -> Iterator[Any]:
+    def run(self, items: Iterable[SourceText]) -> Iterator[Any]:
         return map(self.stream, items)
 
-    def stream(self, document: Document) -> Generator[str, None, Result]:
+    def stream(self, document: SourceText) -> Generator[str, None, Result]:
         number = next(self._numbers)
         rounds = (
             self._round([sentence], [self._first_request(ids, number)], itemgetter(0))
             for sentence, ids in zip(document.sentences, document.ids, strict=True)
         )
-        shown, kept = itertools.tee(run_rounds(self.generation, rounds))
+        shown, kept = itertools.tee(run_rounds(self.generation.decode, rounds))
         texts = (
             self._written(x, y) or x.masked for x, y in zip(document.sentences, shown, strict=True)
         )

@@ -14,7 +14,6 @@ from typing import Any, NoReturn
 from jinja2 import TemplateError, meta
 
 from jaxbart.errors import JaxbartError, require, suggestion
-from jaxbart.tokenize.definition import Definition
 from jaxbart.tokenize.sandbox import Sandbox, plain_data
 from jaxbart.tokenize.splitters import DescribedSplitter
 
@@ -26,7 +25,14 @@ _REASONING = ("reasoning_content", "thinking", "reasoning")  # Templates read th
 
 
 class ChatTemplate:
-    def __init__(self, stored: object, definition: Definition) -> None:
+    def __init__(
+        self,
+        stored: object,
+        splitter: object,
+        specials: Mapping[int, str],
+        roles: Mapping[str, int],
+    ) -> None:
+        """`specials` are the control tokens by id, and `roles` the ids of such as `bos_token`."""
         functions = {"raise_exception": _refuse, "strftime_now": _strftime_now}
         self._sandbox = Sandbox({"tojson": _to_json}, functions)
         require(isinstance(stored, str | bytes), "chat_template", stored, "text")
@@ -37,16 +43,15 @@ class ChatTemplate:
             self._variables = meta.find_undeclared_variables(self._sandbox.parse(source))
         except (TemplateError, RecursionError, UnicodeError) as error:
             raise JaxbartError(f"The chat template is damaged ({error}); fix it.") from None
-        if not isinstance(definition.splitter, DescribedSplitter):
+        if not isinstance(splitter, DescribedSplitter):
             raise JaxbartError("jaxbart has no chat for Marian's and M2M100's tokenizers.")
 
-        specials = definition.specials
-        self._tokens = {role: specials[id] for role, id in definition.role_ids.items()}
+        self._tokens = {role: specials[id] for role, id in roles.items()}
         self._nonce = f"{secrets.randbelow(10**30):030}"  # Digits pass through any filter.
         self._aliases = {token: f"\ufdd0{self._nonce}{id}\ufdd1" for id, token in specials.items()}
         self._controls = _any_of(sorted(self._aliases, key=len, reverse=True))
         self._beginnings = _any_of(sorted({token[0] for token in self._aliases}))
-        self._to_ids = definition.splitter.with_aliases(self._aliases)
+        self._to_ids = splitter.with_aliases(self._aliases)
 
     def ids(
         self, messages: Sequence[Message], variables: Mapping[str, Any], *, special_tokens: bool

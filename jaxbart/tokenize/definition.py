@@ -79,7 +79,7 @@ class Definition:
                 "This checkpoint has no chat template; give it a prompt in place of messages, or "
                 "use a model such as HuggingFaceTB/SmolLM2-135M-Instruct."
             )
-        return ChatTemplate(self.stored_chat_template, self)
+        return ChatTemplate(self.stored_chat_template, self.splitter, self.specials, self.role_ids)
 
     def warn_of_control_tokens(self, text: str) -> None:
         if not self.warned_of and (found := self._control_pattern.search(text)):

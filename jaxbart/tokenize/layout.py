@@ -18,7 +18,7 @@ _ORDINAL = re.compile(r"(?<![\w.,])\d{1,2}\.$")
 _WRAP_WIDTHS, _RAGGEDNESS = range(55, 121), 20
 
 
-class Block(NamedTuple):
+class Paragraph(NamedTuple):
     """A line, or the lines of a paragraph that was wrapped to a margin."""
 
     margin: str  # What comes before the first sentence, and is kept as it is.
@@ -29,7 +29,7 @@ class Block(NamedTuple):
 
 def read_layout(
     text: str, split: Callable[[str], Iterable[str]], *, flows: bool = False
-) -> list[Block]:
+) -> list[Paragraph]:
     """The text's blocks. A line with no letter, such as a rule or a number, has no sentences.
 
     Args:
@@ -45,7 +45,7 @@ def read_layout(
         texts = [line for line, _ in paragraph]
         are_items = any(_margin(line).strip() or "\t" in line.strip() for line in texts[1:])
         if not any(map(_has_letters, texts)):
-            blocks += [Block(line, [], [], ending) for line, ending in paragraph]
+            blocks += [Paragraph(line, [], [], ending) for line, ending in paragraph]
         elif not are_items and (flows or _is_wrapped(texts)):
             blocks.append(_block(paragraph, split))
         else:  # Only a line that begins inside a hidden span continues the one before.
@@ -55,7 +55,7 @@ def read_layout(
     return blocks
 
 
-def fill_layout(blocks: Sequence[Block], replacements: Iterable[str]) -> str:
+def fill_layout(blocks: Sequence[Paragraph], replacements: Iterable[str]) -> str:
     """The document with each sentence replaced by the next of `replacements`."""
     replacements, pieces = iter(replacements), []
     for block in blocks:
@@ -114,12 +114,12 @@ def _is_wrapped(lines: Sequence[str]) -> bool:
     )
 
 
-def _block(lines: Sequence[tuple[str, str]], split: Callable[[str], Iterable[str]]) -> Block:
+def _block(lines: Sequence[tuple[str, str]], split: Callable[[str], Iterable[str]]) -> Paragraph:
     margin, (last, ending) = _margin(lines[0][0]), lines[-1]
     body = " ".join(line.removeprefix(_margin(line)).rstrip() for line, _ in lines)
     body = body.replace(f" {FILLER}", FILLER)
     wraps = [end + _margin(line) for (_, end), (line, _) in itertools.pairwise(lines)]
-    return Block(margin, list(split(body)), wraps, last.removeprefix(last.rstrip()) + ending)
+    return Paragraph(margin, list(split(body)), wraps, last.removeprefix(last.rstrip()) + ending)
 
 
 def _wrapped(text: str, wraps: Sequence[str]) -> str:

@@ -82,18 +82,6 @@ class OwnCode:
         return described
 
 
-def first_difference(begun: dict[str, str], given: dict[str, str]) -> str | None:
-    """Between two results of `OwnCode.describe`, as a clause for a message."""
-    for name in ("optimizer", "loss"):
-        before, now = (x.get(name, "the recipe's own") for x in (begun, given))
-        if name == "optimizer" and begun.get("libraries") != given.get("libraries"):
-            # Other releases trace the same optimizer to another program, so only its state counts.
-            before, now = (x.partition(" #")[0] for x in (before, now))
-        if before != now:
-            return f"its {name} was {before} and is now {now}"
-    return None
-
-
 def describe_function(function: Any) -> str:
     """Its name, the plain values that are bound to it, and a digest of its source."""
     bound: dict[Any, Any] = {}

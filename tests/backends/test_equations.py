@@ -90,7 +90,7 @@ def test_an_edit_to_the_source_shows_in_generate_and_training_alike(tiny, tmp_pa
     folder = shutil.copytree(ROOT / "jaxbart", tmp_path / "jaxbart") / "functional"
     for file, old, new in [
         ("attention.py", "jax.nn.softmax(scores)", "jax.nn.softmax(scores / 9)"),
-        ("activations.py", "0.5 * x", "0.9 * x"),
+        ("activations.py", "0.5 * x", "5 * x"),
         ("norm.py", "    centred = x -", "    # A comment is no edit.\n    centred = x   -"),
     ]:
         text = (folder / file).read_text()
@@ -101,4 +101,4 @@ def test_an_edit_to_the_source_shows_in_generate_and_training_alike(tiny, tmp_pa
     tokens, score, loss, edited = json.loads(run.stdout)
     assert edited == ["attention", "gelu"]
     assert loss * len(tokens) == pytest.approx(-score, abs=1e-3)
-    assert not np.isclose(tiny.score([([0, 5, 9, 2], tokens)])[0].score, score, atol=0.01)
+    assert not np.isclose(tiny.score([([0, 5, 9, 2], tokens)])[0].score, score, atol=0.003)

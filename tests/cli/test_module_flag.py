@@ -6,11 +6,13 @@ from textwrap import dedent
 
 import jax
 import pytest
+from flax import nnx
 
 import jaxbart
-from jaxbart import JaxbartError
+from jaxbart import JaxbartError, nn
 from jaxbart.diagnostics import device, run
 from jaxbart.diagnostics.report import Measurement
+from jaxbart.diagnostics.subjects import subjects_of
 from jaxbart.functional.int8 import RotatedMatrix
 from tests.support import FIXTURES, TINY
 
@@ -112,6 +114,18 @@ def test_info_reads_a_module_file_that_names_no_classes(invoke):
     assert "unknown" in invoke("info", folder)
 
 
+def test_bench_gives_each_trained_folder_its_own_module(file, saved, tiny, tmp_path):
+    def narrow(config):
+        module = functions["stock"](config)
+        module.encoder.layers[0].feed_forward = nn.FeedForward(config.d_model, 8, rngs=nnx.Rngs(0))
+        return module
+
+    functions = runpy.run_path(str(file))
+    jaxbart.from_module(narrow(tiny.config), like=tiny).save(tmp_path / "narrow")
+    subjects = subjects_of([saved, tmp_path / "narrow"], [functions["build"], narrow])
+    assert list(subjects) == [f"{saved} with module 1", f"{tmp_path / 'narrow'} with module 2"]
+
+
 def test_bench_compares_the_stock_layers_with_a_module_in_int8(invoke, file, monkeypatch):
     models = []
 
@@ -132,7 +146,7 @@ def test_bench_compares_the_stock_layers_with_a_module_in_int8(invoke, file, mon
     assert first.startswith(f"{TINY}: int8")
     assert second.startswith(f"{TINY} with {file}:build: int8")
     assert " 0.50 " in second
-    expert = models[1].decoder.layers[0].feed_forward.experts[0]
+    expert = models[1].decoder.layers[0].feed_forward.child.experts[0]
     assert isinstance(expert.params["expand"]["weight"], RotatedMatrix)
     assert len(jax.tree.leaves(models[0])) < len(jax.tree.leaves(models[1]))
 

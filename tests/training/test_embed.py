@@ -15,7 +15,7 @@ import jaxbart
 from jaxbart import JaxbartError, training
 from jaxbart.analysis.metrics import retrieval
 from jaxbart.hub.checkpoint import Checkpoint
-from jaxbart.hub.sentence_transformers import POOLINGS, Dense, Embedding
+from jaxbart.hub.sentence_transformers import POOLINGS, Dense, Pooler
 from jaxbart.layers.context import Context
 from jaxbart.layers.transformer import as_model
 from jaxbart.model import Model
@@ -54,7 +54,7 @@ def test_packed_texts_get_the_vectors_of_embed_and_repeated_texts_are_no_negativ
     start, batch = packed
     width, random = start.settings.config.d_model, np.random.default_rng(0)
     weight = np.float32(random.normal(0, 0.1, (8, len(POOLINGS) * width)))
-    steps = Embedding(poolings=tuple(POOLINGS), dense=(Dense(weight, weight[:, 0], "Tanh"),))
+    steps = Pooler(poolings=tuple(POOLINGS), dense=(Dense(weight, weight[:, 0], "Tanh"),))
     model = Model(
         Runtime(Checkpoint(start.params, replace(start.settings, embedding=steps), start.tokenizer))
     )

@@ -1,13 +1,26 @@
-"""The keyword arguments of `Model`'s methods, for editors and type checkers.
+"""The keyword arguments of the tasks. The command line reads them, so this imports no JAX.
 
-Those methods' docstrings, docs/api.md and docs/decoding.md say what each means.
+A `Setting` declares one once: for editors, the checks, the task's docstring and its flag.
 """
 
+import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict, get_args, get_origin
 
-from jaxbart.tasks.base.sources import Long
+from jaxbart.errors import JaxbartError, require, require_choice, require_integer, suggestion
+
+LARGEST_BATCH = 4096
+TEMPLATE = "This example is {}."
+LONG_HELP = "What to do with input over the model's maximum length."
+Long = Literal["error", "truncate", "chunk"]
+Grouping = Literal["word", "token", "none"]
+Pooling = Literal["mean", "first", "last", "max"]
+
+
+class Setting(NamedTuple):
+    default: Any
+    help: str
 
 
 class DecodingArguments(TypedDict, total=False):
@@ -70,11 +83,6 @@ class GenerationSettings(DecodingSettings, total=False):
     first_number: int
 
 
-class TaskArguments(TypedDict, total=False):
-    batch_size: int
-    special_tokens: bool
-
-
 class _Generating(DecodingSettings, total=False):
     special_tokens: bool
     per_input: Sequence[Mapping[str, Any]] | None
@@ -100,36 +108,95 @@ class TranslateArguments(_Generating, Languages, total=False):
     protect: bool
 
 
-class FillMaskArguments(TaskArguments, total=False):
-    top_k: int
+_BATCH_SIZE, _LONG = "The most rows of tokens in a forward pass.", Setting("error", LONG_HELP)
 
 
-class ClassifyArguments(TaskArguments, total=False):
-    labels: Sequence[str] | None
-    template: str
-    multi_label: bool
-    long: Long
+class _Task(TypedDict, total=False):
+    special_tokens: bool
 
 
-class AnswerArguments(TaskArguments, total=False):
-    window: int | None
-    stride: int | None
-    max_answer_length: int
+class FillMaskArguments(_Task, total=False):
+    top_k: Annotated[int, Setting(5, "How many candidates for each mask.")]
+    batch_size: Annotated[int, Setting(8, _BATCH_SIZE)]
 
 
-class TagArguments(TaskArguments, total=False):
-    grouping: Literal["word", "token", "none"]
-    window: int | None
-    stride: int | None
+class ClassifyArguments(_Task, total=False):
+    labels: Annotated[Sequence[str] | None, Setting(None, "Choose among these, zero-shot.")]
+    template: Annotated[str | None, Setting(None, f"The claim to test; by default {TEMPLATE!r}")]
+    multi_label: Annotated[bool, Setting(False, "Score each label on its own.")]
+    long: Annotated[Literal["error", "truncate"], _LONG]
+    batch_size: Annotated[int, Setting(16, _BATCH_SIZE)]
 
 
-class EmbedArguments(TaskArguments, total=False):
-    pooling: Literal["mean", "first", "last", "max"] | None
-    normalize: bool | None
-    prompt: str | None
-    long: Long | None
+class AnswerArguments(_Task, total=False):
+    window: Annotated[int | None, Setting(None, "Tokens read at once; by default 384.")]
+    stride: Annotated[int | None, Setting(None, "Tokens that windows share; by default a third.")]
+    max_answer_length: Annotated[int, Setting(30, "In tokens.")]
+    batch_size: Annotated[int, Setting(16, _BATCH_SIZE)]
 
 
-class ScoreArguments(TaskArguments, Languages, total=False):
-    task: str | None
-    long: Long
+_GROUPING = (
+    '"word" gives each word the label of its first token, and joins words into entities. "token" '
+    'joins tokens by their own labels. "none" gives each token its full label, such as B-PER.'
+)
+
+
+class TagArguments(_Task, total=False):
+    grouping: Annotated[Grouping, Setting("word", _GROUPING)]
+    window: Annotated[int | None, Setting(None, "Tokens read at once; by default the most.")]
+    stride: Annotated[int | None, Setting(None, "Tokens that windows share; by default a quarter.")]
+    batch_size: Annotated[int, Setting(16, _BATCH_SIZE)]
+
+
+class EmbedArguments(_Task, total=False):
+    """None leaves in force what sentence-transformers saved with the checkpoint."""
+
+    pooling: Annotated[Pooling | None, Setting(None, "By default the checkpoint's, or mean.")]
+    normalize: Annotated[bool | None, Setting(None, "To length 1; by default as the checkpoint.")]
+    prompt: Annotated[str | None, Setting(None, 'Put this before each text, as "query: ".')]
+    long: Annotated[Literal["error", "truncate"] | None, Setting(None, LONG_HELP)]
+    batch_size: Annotated[int, Setting(16, _BATCH_SIZE)]
+
+
+class ScoreArguments(_Task, Languages, total=False):
+    task: Annotated[
+        str | None, Setting(None, "Apply this of the checkpoint's task_specific_params.")
+    ]
+    long: Annotated[Long, _LONG]
+    batch_size: Annotated[int, Setting(4, _BATCH_SIZE)]
+
+
+def declared(arguments: Any) -> dict[str, tuple[Any, ...]]:
+    """The type and the `Setting` of each argument that has one."""
+    found = arguments.__annotations__.items()
+    return {name: get_args(kind) for name, kind in found if get_origin(kind) is Annotated}
+
+
+def with_defaults[Arguments](arguments: type[Arguments], given: Mapping[str, Any]) -> Arguments:
+    """Refuse a mistyped name, and a choice or a switch with a wrong value. Tasks check the rest."""
+    known = list(arguments.__annotations__)
+    for name in given.keys() - known:
+        raise JaxbartError(
+            f"There is no setting {name}.{suggestion(name, known)} There are {', '.join(known)}."
+        )
+    settings: Any = dict.fromkeys(known)
+    for name, (kind, setting) in declared(arguments).items():
+        value = settings[name] = given.get(name, setting.default)
+        kind = get_args(kind)[0] if type(None) in get_args(kind) and value is not None else kind
+        if get_origin(kind) is Literal:
+            require_choice(name, value, get_args(kind))
+        require(kind is not bool or value in (True, False), name, value, "true or false")
+    require_integer("batch_size", settings["batch_size"], 1, LARGEST_BATCH)
+    return settings | given
+
+
+def documents_settings[Method: Callable[..., Any]](method: Method) -> Method:
+    """Add those of the method's `**settings` to its docstring."""
+    [arguments] = get_args(method.__annotations__["settings"])
+    lines = [
+        f"    {name}: {x.help}" + f" By default {x.default!r}." * (x.default is not None)
+        for name, (_, x) in declared(arguments).items()
+    ]
+    section = "\n".join(["Other Parameters:", *lines, "", "Examples:"])
+    method.__doc__ = inspect.cleandoc(method.__doc__ or "").replace("Examples:", section)
+    return method

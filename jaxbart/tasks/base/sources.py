@@ -2,18 +2,18 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from jaxbart.errors import JaxbartError, TruncationWarning, blamed_on, is_integer, is_list_of
 from jaxbart.layers.tokens import check_ids
+from jaxbart.tasks.base.arguments import Long
 from jaxbart.tasks.base.runtime import Runtime
 from jaxbart.tokenize.sentences import even_parts
 from jaxbart.tokenize.tokenizer import Wrapped
 
 Source = str | Sequence[int]
-Long = Literal["error", "truncate", "chunk"]
 CUT_OR_REFUSE = ("error", "truncate")
 # Tokenising takes about 100 bytes a character, so a huge text is judged by a sample of this length.
 _SAMPLE = 100_000

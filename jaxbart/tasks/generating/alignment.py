@@ -1,7 +1,7 @@
 """Word alignments from cross-attention, by one more forward pass over a finished output."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,8 +20,8 @@ from jaxbart.layers.context import Observer
 from jaxbart.tasks.base.runtime import Runtime
 from jaxbart.tasks.base.sources import source_parts
 from jaxbart.tasks.generating.results import Link, Result
-from jaxbart.tasks.generating.rounds import Round, TaskInRounds, run_rounds
-from jaxbart.tasks.generation import Generation
+from jaxbart.tasks.generating.rounds import Round
+from jaxbart.tasks.generation import Generation, TaskInRounds
 from jaxbart.tokenize.markup import LETTER
 from jaxbart.tokenize.offsets import Span, token_offsets
 
@@ -86,7 +86,7 @@ def _token_weights(flat: FlatModel, batch: Batch) -> Float[Array, "target source
     return early.mean(0)[1:] * late.mean(0)[:-1]
 
 
-class Aligning:
+class Aligning(TaskInRounds[tuple[str, Any]]):
     """A task whose results also have their `alignment`."""
 
     def __init__(self, runtime: Runtime, task: TaskInRounds[Any], first_number: int = 0) -> None:
@@ -104,9 +104,6 @@ class Aligning:
                 f"{name} is over the model's maximum length; shorten it, or leave out align."
             )
         return input, self._task.prepare(input, name)
-
-    def run(self, items: Iterable[tuple[str, Any]]) -> Iterator[Result]:
-        return run_rounds(self.generation, map(self.first_round, items, self._numbers))
 
     def first_round(self, item: tuple[str, Any], number: int) -> Round:
         return self._task.first_round(item[1], number).finished_by(partial(self._aligned, item[0]))

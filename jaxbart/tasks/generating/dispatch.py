@@ -6,12 +6,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from jaxbart.errors import JaxbartError, blamed_on, is_list_of, require
+from jaxbart.tasks.base.arguments import Long
 from jaxbart.tasks.base.runtime import SUMMARIES, Runtime
-from jaxbart.tasks.base.sources import Long
 from jaxbart.tasks.base.task import Task
 from jaxbart.tasks.generating.results import Result
-from jaxbart.tasks.generating.rounds import TaskInRounds, run_rounds
-from jaxbart.tasks.generation import Generation, Streaming
+from jaxbart.tasks.generating.rounds import run_rounds
+from jaxbart.tasks.generation import Generation, Streaming, TaskInRounds
 from jaxbart.tasks.summarize import Summarizer, SummaryStream
 from jaxbart.tasks.translating.direction import is_marian, task_pairs
 
@@ -122,7 +122,7 @@ class PerInput:
         if first := next(items, None):
             numbered = zip(itertools.chain([first], items), self._numbers, strict=False)
             rounds = (task.first_round(item, number) for (task, item), number in numbered)
-            yield from run_rounds(first[0].generation, rounds)
+            yield from run_rounds(first[0].generation.decode, rounds)
 
 
 def check_one_for_each(texts: object, per_input: object) -> None:

@@ -3,13 +3,10 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 from jaxbart.engine.requests import Request
 from jaxbart.tasks.generating.results import Result
-
-if TYPE_CHECKING:
-    from jaxbart.tasks.generation import Generation
 
 
 class Round(NamedTuple):
@@ -28,27 +25,16 @@ class Round(NamedTuple):
         return Round(self.requests, then)
 
 
-class TaskInRounds[Item](Protocol):
-    """A task that generates. Inputs of several such tasks can share batches."""
-
-    @property
-    def generation(self) -> "Generation": ...
-
-    def prepare(self, input: Any, name: str) -> Item: ...
-
-    def first_round(self, item: Item, number: int, /) -> Round: ...
-
-    def run(self, items: Iterable[Item]) -> Iterator[Result]: ...
-
-
-def run_rounds(generation: "Generation", first_rounds: Iterable[Round]) -> Iterator[Result]:
+def run_rounds(
+    decode: Callable[[Iterable[Request]], Iterator[Result]], first_rounds: Iterable[Round]
+) -> Iterator[Result]:
     """Each document's result, in order. The first rounds of all documents share batches."""
     ahead, behind = itertools.tee(first_rounds)
-    results = generation.decode(request for first in ahead for request in first.requests)
+    results = decode(request for first in ahead for request in first.requests)
     for first in behind:
         outcome = first.then(list(itertools.islice(results, len(first.requests))))
         while isinstance(outcome, Round):
-            outcome = outcome.then(list(generation.decode(outcome.requests)))
+            outcome = outcome.then(list(decode(outcome.requests)))
         yield outcome
 
 

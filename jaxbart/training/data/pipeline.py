@@ -15,7 +15,7 @@ import grain
 import numpy as np
 
 from jaxbart.config import Config
-from jaxbart.engine.examples import IGNORED, Batch, Example, as_batch
+from jaxbart.engine.examples import Batch, Example, pack_rows
 from jaxbart.errors import require_integer
 from jaxbart.training.data.corpus import Corpus
 from jaxbart.training.step.losses import seq2seq_examples
@@ -190,36 +190,6 @@ def _filled(
 
     def filled(plan: Plan) -> Batch:
         rows = [[examples[x] for x in plan[row]] if row < len(plan) else [] for row in own_rows]
-        return _packed(rows, shape.lengths, first)
+        return pack_rows(rows, shape.lengths, first)
 
     return plans.map(filled)
-
-
-def _packed(rows: Sequence[Sequence[Any]], lengths: Mapping[str, int], like: Any) -> Batch:
-    """Each row's examples end to end. They have the keys of the example `like`."""
-    sides = {"labels": "target" if "target" in lengths else "source", "types": "source"}
-    arrays = {}
-    for name, sample in like.items():
-        shape = (
-            len(rows),
-            lengths[name if name in lengths else sides[name]],
-            *np.shape(sample)[1:],
-        )
-        if np.ndim(sample) > 1:  # Real-valued labels.
-            arrays[name] = np.full(shape, np.nan, np.float32)
-        else:
-            arrays[name] = np.full(shape, IGNORED if name == "labels" else 0, np.int32)
-    for side in lengths:
-        arrays |= {f"{side}_{x}": np.zeros_like(arrays[side]) for x in ("positions", "segment_ids")}
-
-    for row, examples in enumerate(rows):
-        for name in like:
-            start = 0
-            for number, example in enumerate(examples, 1):
-                end = start + len(example[name])
-                arrays[name][row, start:end] = example[name]
-                if name in lengths:
-                    arrays[f"{name}_positions"][row, start:end] = np.arange(end - start)
-                    arrays[f"{name}_segment_ids"][row, start:end] = number
-                start = end
-    return as_batch(arrays)

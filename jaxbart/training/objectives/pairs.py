@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxbart.engine.examples import Example
 from jaxbart.errors import JaxbartError
-from jaxbart.hub.sentence_transformers import MODULES_FILE, POOLINGS, Embedding
+from jaxbart.hub.sentence_transformers import MODULES_FILE, POOLINGS, Pooler
 from jaxbart.hub.settings import Settings
 from jaxbart.tokenize.tokenizer import Tokenizer
 from jaxbart.training.objectives.base import Objective
@@ -23,7 +23,7 @@ class Embed(Objective):
 
     def __init__(self, recipe: Recipe, settings: Settings, tokenizer: Tokenizer) -> None:
         super().__init__(recipe, settings, tokenizer)
-        self.embedding = settings.embedding or Embedding()
+        self.embedding = settings.embedding or Pooler()
         self.limit = min(self.limit, self.embedding.max_length or self.limit)
 
     def examples_of(self, *values: Any) -> Iterator[Example]:
@@ -40,7 +40,7 @@ class Embed(Objective):
         return tokens.ids if tokens else None
 
 
-def embedding_to_train(recipe: Recipe, settings: Settings) -> Embedding:
+def embedding_to_train(recipe: Recipe, settings: Settings) -> Pooler:
     """The checkpoint's own pooling, or else the mean. Its files are sentence-transformers'."""
     embedding = settings.embedding or _mean_pooling(settings.config.d_model)
     if embedding.fault:
@@ -56,14 +56,14 @@ def embedding_to_train(recipe: Recipe, settings: Settings) -> Embedding:
     return replace(embedding, max_length=length, files=files)
 
 
-def _mean_pooling(width: int) -> Embedding:
+def _mean_pooling(width: int) -> Pooler:
     modules = [
         {"idx": i, "name": str(i), "path": path, "type": f"sentence_transformers.models.{kind}"}
         for i, (kind, path) in enumerate(_MODULES.items())
     ]
     pooling = {"word_embedding_dimension": width, POOLINGS["mean"][1]: True}
     files = {MODULES_FILE: _json(modules), "1_Pooling/config.json": _json(pooling)}
-    return Embedding(normalize=True, files=files)
+    return Pooler(normalize=True, files=files)
 
 
 def _json(content: Any) -> bytes:

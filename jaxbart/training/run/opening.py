@@ -13,9 +13,16 @@ from jax.experimental import multihost_utils
 
 from jaxbart.errors import JaxbartError
 from jaxbart.files.records import content_digest
-from jaxbart.storage import VERSION_KEY, only_writer, read_json_object, require_renames, write_json
+from jaxbart.storage import (
+    VERSION_KEY,
+    first_difference,
+    only_writer,
+    read_json_object,
+    require_renames,
+    write_json,
+)
 from jaxbart.training.objectives.base import read_options
-from jaxbart.training.own_code import OwnCode, first_difference
+from jaxbart.training.own_code import OwnCode
 from jaxbart.training.recipe import Recipe
 from jaxbart.training.run.checkpoints import saved_steps
 from jaxbart.training.run.folder import FORMAT_VERSION, Run, deciding_settings, flat_settings
@@ -100,9 +107,7 @@ def _check_settings(run: Run, recipe: Recipe, digests: dict[str, str]) -> None:
         if begun.get(name) != asked.get(name) and name not in _LENGTHS:
             is_data = name.rpartition(".")[2] in ("train", "valid")
             differences.append(
-                f"the {name} data has changed"
-                if is_data
-                else f"{name} was {before} and is now {now}"
+                f"the {name} data has changed" if is_data else _was_and_is(name, before, now)
             )
     if differences:
         raise JaxbartError(
@@ -116,12 +121,22 @@ def _check_code(run: Run, recipe: Recipe, code: OwnCode) -> None:
         return split_weights(recipe, Prepared(run.prepared).start(recipe, code.module).params)[0]
 
     with on_host():
-        difference = first_difference(run.own_code(), code.describe(recipe, trained))
-    if difference:
-        raise JaxbartError(
-            f"{run.folder} holds a run with other code: {difference}. Give training.train the "
-            "same optimizer and loss to resume it, or choose another out."
+        described = [run.own_code(), code.describe(recipe, trained)]
+    begun, given = (dict.fromkeys(("optimizer", "loss"), "the recipe's own") | x for x in described)
+    if begun.get("libraries") != given.get("libraries"):
+        # Other releases trace the same optimizer to another program, so only its state counts.
+        begun["optimizer"], given["optimizer"] = (
+            x["optimizer"].split(" #")[0] for x in (begun, given)
         )
+    if found := first_difference(begun, given, lambda name: name == "libraries"):
+        raise JaxbartError(
+            f"{run.folder} holds a run with other code: its {_was_and_is(*found)}. Give "
+            "training.train the same optimizer and loss to resume it, or choose another out."
+        )
+
+
+def _was_and_is(name: str, before: str, now: str) -> str:
+    return f"{name} was {before} and is now {now}"
 
 
 def check_module(run: Run, module: Any) -> None:
@@ -136,10 +151,13 @@ def check_module(run: Run, module: Any) -> None:
         )
     begun = Prepared(run.prepared).module_description()
     given = modules.describe(module, run.recipe().freeze)
-    if path := modules.first_difference(begun, given):
+
+    def is_of_another_release(path: str) -> bool:
+        return path.startswith(("config.", modules.SETTING)) and (path in begun) != (path in given)
+
+    if found := first_difference(begun, given, is_of_another_release):
         raise JaxbartError(
-            f"{run.folder} holds the run of another module: {path} was "
-            f"{begun.get(path, 'absent')} and is now {given.get(path, 'absent')}. Build the "
+            f"{run.folder} holds the run of another module: {_was_and_is(*found)}. Build the "
             "module as before to resume it, or choose another out."
         )
 

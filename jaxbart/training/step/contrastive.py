@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, UInt32
 from jaxbart.engine.examples import IGNORED, Batch
 from jaxbart.functional.dropout import split_key
 from jaxbart.functional.linear import einsum
-from jaxbart.hub.sentence_transformers import Embedding
+from jaxbart.hub.sentence_transformers import Pooler
 from jaxbart.layers.context import Context
 from jaxbart.layers.tokens import Tokens
 from jaxbart.layers.transformer import Transformer
@@ -24,7 +24,7 @@ _ACTIVATIONS = {"Tanh": jnp.tanh, "ReLU": jax.nn.relu, "Identity": lambda x: x}
 class Contrast:
     """How the task `embed` pools, and into how many `parts` it splits a batch to save memory."""
 
-    embedding: Embedding
+    embedding: Pooler
     temperature: float
     parts: int = 1
 
@@ -73,7 +73,7 @@ def totals(pairs: Pairs, temperature: float) -> Totals:
 def _vectors(
     hidden: Float[Array, "rows length model"],
     members: Bool[Array, "rows pair length"],
-    embedding: Embedding,
+    embedding: Pooler,
 ) -> Float[Array, "rows pair width"]:
     """What `model.embed` gives for each text, scaled to length 1."""
     lengths = members.sum(-1, keepdims=True).clip(min=1)

@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -28,7 +28,7 @@ from jaxbart.training.step.freezing import (
     trained_paths,
 )
 
-_SETTING = "the setting "
+SETTING = "the setting "
 _MODES = ("deterministic", "use_running_average")  # What `train()` and `eval()` set.
 
 
@@ -113,22 +113,13 @@ def describe(module: Any, freeze: Sequence[str]) -> dict[str, str]:
     """What another module must share with this one to resume its run, by path."""
     trained, frozen = split_module(module, freeze)
     described = {f"config.{k}": repr(x) for k, x in asdict(module.config).items()}
-    described |= {f"{_SETTING}{path}": x for path, x in description.describe(module).items()}
+    described |= {f"{SETTING}{path}": x for path, x in description.describe(module).items()}
     described |= replaced_children(module)
     described |= {path: f"{x.dtype}{list(x.shape)}" for path, x in trained.items()}
     for path, array in frozen.arrays.items():
         digest = hashlib.sha256(np.ascontiguousarray(array).tobytes()).hexdigest()[:12]
         described[path] = f"frozen {array.dtype}{list(array.shape)} with the digest {digest}"
     return described
-
-
-def first_difference(begun: Mapping[str, str], given: Mapping[str, str]) -> str | None:
-    """Between two results of `describe`. A run has only the settings that its release knew."""
-    for path in sorted(begun.keys() | given.keys()):
-        is_optional = path.startswith(("config.", _SETTING)) and (path in begun) != (path in given)
-        if begun.get(path) != given.get(path) and not is_optional:
-            return path
-    return None
 
 
 def replaced_children(module: Any) -> dict[str, str]:
