@@ -3,7 +3,7 @@
 Its state has a fixed size, so a decoding step does not slow as the output grows:
 
     jaxbart bench modern-tiny --module stock --module examples/recurrent.py:build \
-        --length 16 --output-length 64,1000 --batch-size 8
+        --length 16 --output-length 64,1000 --batch-size 8 --rounds 9
 """
 
 import itertools

@@ -14,6 +14,7 @@ from tests.support import ROOT
 
 PREAMBLE = re.search(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.DOTALL)[1]
 INTERNAL_ARGUMENTS = {"self", "cls", "context", "observer"}
+FOR_USERS = {"attend", "memory", "apply_positions"}
 load_once = functools.lru_cache(maxsize=4)(jaxbart.load)
 
 
@@ -39,7 +40,9 @@ def methods(cls):
     has_public_ones = inspect.isclass(cls) and cls not in (decoding.Options, training.Recipe)
     own = vars(cls).items() if has_public_ones else ()
     found = [getattr(x, "fget", getattr(x, "__func__", x)) for name, x in own if name[0] != "_"]
-    return list(filter(inspect.isfunction, found))
+    # A module runs its layer's methods through wrappers, and only some of those are public.
+    functions = filter(inspect.isfunction, found)
+    return [x for x in functions if ".layers." not in x.__module__ or x.__name__ in FOR_USERS]
 
 
 def arguments(member):

@@ -101,7 +101,7 @@ def module_costs(
 
     config, model = module.config, module.for_inference()
     check_sizes(config, batch, source_length, target_length, beams)
-    rounded = model if precision == "float32" else in_precision(model, precision)
+    narrow: Any = module if precision == "float32" else in_precision(module, precision)
 
     def tokens(side: Side, length: int) -> Tokens | None:
         ids = jnp.zeros((batch, length), int)
@@ -115,7 +115,7 @@ def module_costs(
         context, source = model.new_context(), tokens("encoder", source_length)
         mask = source.present if source else jnp.ones((batch, 0), bool)
         encoded = model.encode_padded(source.ids, mask, context) if source else None
-        return new_cache(model, beams * target_length, encoded, mask, context)
+        return new_cache(model, beams * target_length, encoded, mask, context, beams)
 
     def step(model: Transformer, cache: DecoderCache) -> Any:
         ids, mask = jnp.zeros((batch, beams), int), jnp.ones((batch, beams, cache.slots), bool)
@@ -129,12 +129,12 @@ def module_costs(
     cache = []
     if config.head == "language":
         step_flops = _flops(step, model, jax.eval_shape(full_cache, model))
-        cache = jax.tree.leaves(jax.eval_shape(full_cache, rounded)[:2])
+        cache = jax.tree.leaves(jax.eval_shape(full_cache, narrow.for_inference())[:3])
     return Costs(
-        parameters=sum(x.size for x in stored(model)),
+        parameters=sum(x.size for x in stored(module)),
         forward_flops=_flops(forward, model),
         decode_step_flops=step_flops,
-        weight_bytes=sum(x.nbytes for x in stored(rounded)),
+        weight_bytes=sum(x.nbytes for x in stored(narrow)),
         cache_bytes=sum(x.size * x.dtype.itemsize for x in cache),
     )
 

@@ -17,7 +17,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
 from jaxbart.backends.cpu import cpu_backend
-from jaxbart.backends.jax_internals import Primitive
+from jaxbart.backends.jax_internals import Primitive, checkpoint_rules
 from jaxbart.backends.plain import PLAIN, Backend
 from jaxbart.functional.meshes import varying_alike
 
@@ -112,14 +112,16 @@ def _lower(platform: str, context: mlir.LoweringRuleContext, *arrays: Any, call:
     return mlir.lower_fun(partial(call.run, backend), multiple_results=True)(context, *arrays)
 
 
-def _vmap(arrays: Sequence[Array], axes: Sequence[int | None], *, call: _Call) -> Any:
+def _vmap(
+    primitive: Primitive, arrays: Sequence[Array], axes: Sequence[int | None], *, call: _Call
+) -> Any:
     """The mapped axis becomes one more batch axis, unless the weights are mapped too."""
     count = call.row_arrays
     if any(axis is not None for axis in axes[count:]):
         results = jax.vmap(partial(call.run, PLAIN), tuple(axes))(*arrays)
     else:
         rows = jax.vmap(lambda *rows: rows, tuple(axes[:count]))(*arrays[:count])
-        results = _primitive.bind(*rows, *arrays[count:], call=call)
+        results = primitive.bind(*rows, *arrays[count:], call=call)
     return results, [0] * len(results)
 
 
@@ -156,17 +158,24 @@ def _jvp(arrays: Sequence[Array], tangents: Sequence[Any], *, call: _Call) -> An
     def backward(backend: Backend, *given: Array) -> Any:
         return list(linearized(backend, given[:count])[1](list(given[count:])))
 
-    results = _primitive.bind(*arrays, call=replace(call, run=forward))
+    results = _product.bind(*arrays, call=replace(call, run=forward))
     linear = _derived(tangent, transpose=backward, tangents=len(changes))
-    results = [_as_product(x, call.batch_axes) for x in results]
     return results, _primitive.bind(*arrays, *changes, call=linear)
 
 
-def _as_product(x: Array, batch_axes: int) -> Array:
-    """x times 1, which XLA drops. The policies of `jax.checkpoint` know only JAX's own products."""
-    batch = tuple(range(batch_axes))
-    ones = jnp.ones(x.shape[:batch_axes], x.dtype)
-    return lax.dot_general(x, ones, (((), ()), (batch, batch)), lax.Precision.HIGHEST)
+def _in_checkpoint(policy: Callable[..., Any], unknown: Any, at_hand: Any, equation: Any) -> Any:
+    """Split a product into what is saved and what is computed again, as if it were JAX's own."""
+    batch = tuple(range(equation.params["call"].batch_axes))
+
+    def as_for_a_dot(_: Primitive, *types: Any, **__: Any) -> Any:
+        unset = dict.fromkeys(("precision", "preferred_element_type", "out_sharding"))
+        axes = (((types[0].ndim - 1,), (types[1].ndim - 1,)), (batch, batch))
+        return policy(lax.dot_general_p, *types[:2], dimension_numbers=axes, **unset)
+
+    alone = jax.jit(partial(_primitive.bind, **equation.params))
+    [jitted] = jax.make_jaxpr(alone)(*(x.aval for x in equation.invars)).eqns
+    jitted = jitted.replace(invars=equation.invars, outvars=equation.outvars)
+    return checkpoint_rules[jitted.primitive](as_for_a_dot, unknown, at_hand, jitted)
 
 
 def _transpose(cotangents: Sequence[Any], *arrays: Any, call: _Call) -> list[Any]:
@@ -179,13 +188,20 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, call: _Call) -> list[Any
     return [None] * len(point) + [x if y else None for x, y in zip(gradients, wanted, strict=True)]
 
 
-_primitive = Primitive("jaxbart_operation")
-_primitive.multiple_results = True
-_primitive.def_impl(lambda *arrays, call: call.run(PLAIN, *map(jnp.asarray, arrays)))
-_primitive.def_abstract_eval(_shapes)
-batching.primitive_batchers[_primitive] = _vmap
-ad.primitive_jvps[_primitive] = _jvp
-ad.primitive_transposes[_primitive] = _transpose
-mlir.register_lowering(_primitive, partial(_lower, "other"))
-for _platform in ("cpu", "cuda", "tpu"):
-    mlir.register_lowering(_primitive, partial(_lower, _platform), platform=_platform)
+def _new_primitive(name: str) -> Primitive:
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(lambda *arrays, call: call.run(PLAIN, *map(jnp.asarray, arrays)))
+    primitive.def_abstract_eval(_shapes)
+    batching.primitive_batchers[primitive] = partial(_vmap, primitive)
+    ad.primitive_jvps[primitive] = _jvp
+    ad.primitive_transposes[primitive] = _transpose
+    mlir.register_lowering(primitive, partial(_lower, "other"))
+    for platform in ("cpu", "cuda", "tpu"):
+        mlir.register_lowering(primitive, partial(_lower, platform), platform=platform)
+    return primitive
+
+
+# The second is for a matrix multiplication's result under a derivative.
+_primitive, _product = _new_primitive("jaxbart_operation"), _new_primitive("jaxbart_product")
+checkpoint_rules[_product] = _in_checkpoint

@@ -19,6 +19,7 @@ import optax
 
 from jaxbart.errors import JaxbartError, require
 from jaxbart.nn.models import Transformer, check_model
+from jaxbart.storage import first_difference
 from jaxbart.training.recipe import Recipe
 from jaxbart.training.step.learner import LossFunction
 from jaxbart.training.step.optimizers import optimizer_for
@@ -80,6 +81,16 @@ class OwnCode:
             described["optimizer"] = _describe_optimizer(optimizer, trained())
             described["libraries"] = f"jax {jax.__version__}, optax {optax.__version__}"
         return described
+
+
+def code_difference(*described: dict[str, str]) -> tuple[str, str, str] | None:
+    """The first between two results of `OwnCode.describe`."""
+    begun, given = (dict.fromkeys(("optimizer", "loss"), "the recipe's own") | x for x in described)
+    if begun.get("libraries") != given.get("libraries"):
+        # Other releases trace the same optimizer to another program, so only its state counts.
+        for each in (begun, given):
+            each["optimizer"] = each["optimizer"].partition(" #")[0]
+    return first_difference(begun, given, lambda name: name == "libraries")
 
 
 def describe_function(function: Any) -> str:

@@ -105,4 +105,4 @@ def test_costs_are_within_a_twentieth_of_xlas_own(preset, batch, source, target,
             lambda p, *x: decode(Transformer(p, config), Context(), *x), params, cache, rows
         )
         assert costs.decode_step_flops == pytest.approx(measured, rel=0.05)
-        assert costs.cache_bytes == size(cache[:2]) - size(cache.own["positions"])
+        assert costs.cache_bytes == size(cache[:3]) - size(cache.own["positions"])

@@ -20,7 +20,7 @@ import jaxbart
 from jaxbart import JaxbartError, nn, training
 from jaxbart.nn.auxiliary import with_auxiliary_losses
 from jaxbart.training import TrainState, train
-from jaxbart.training.own_code import OwnCode, describe_function, first_difference
+from jaxbart.training.own_code import OwnCode, code_difference, describe_function
 from jaxbart.training.run import checkpoints
 from jaxbart.training.run.folder import Run
 from jaxbart.training.run.history import read_metrics
@@ -148,10 +148,10 @@ def test_an_optimizer_is_told_from_any_other(first, second, tmp_path):
         OwnCode(optimizer=x()).describe(recipe(tmp_path), lambda: {"a": np.ones(3, "f")})
         for x in (first, first, second)
     )
-    assert first_difference(begun, same) is None
-    assert first_difference(begun, other)
+    assert code_difference(begun, same) is None
+    assert code_difference(begun, other)
     upgraded = {"optimizer": begun["optimizer"] + "0", "libraries": "later"}
-    assert first_difference(begun, upgraded) is None
+    assert code_difference(begun, upgraded) is None
 
 
 def test_a_loss_is_told_by_its_code_and_the_values_bound_to_it():

@@ -22,7 +22,7 @@ from jaxbart.storage import (
     write_json,
 )
 from jaxbart.training.objectives.base import read_options
-from jaxbart.training.own_code import OwnCode
+from jaxbart.training.own_code import OwnCode, code_difference
 from jaxbart.training.recipe import Recipe
 from jaxbart.training.run.checkpoints import saved_steps
 from jaxbart.training.run.folder import FORMAT_VERSION, Run, deciding_settings, flat_settings
@@ -121,14 +121,8 @@ def _check_code(run: Run, recipe: Recipe, code: OwnCode) -> None:
         return split_weights(recipe, Prepared(run.prepared).start(recipe, code.module).params)[0]
 
     with on_host():
-        described = [run.own_code(), code.describe(recipe, trained)]
-    begun, given = (dict.fromkeys(("optimizer", "loss"), "the recipe's own") | x for x in described)
-    if begun.get("libraries") != given.get("libraries"):
-        # Other releases trace the same optimizer to another program, so only its state counts.
-        begun["optimizer"], given["optimizer"] = (
-            x["optimizer"].split(" #")[0] for x in (begun, given)
-        )
-    if found := first_difference(begun, given, lambda name: name == "libraries"):
+        found = code_difference(run.own_code(), code.describe(recipe, trained))
+    if found:
         raise JaxbartError(
             f"{run.folder} holds a run with other code: its {_was_and_is(*found)}. Give "
             "training.train the same optimizer and loss to resume it, or choose another out."
