@@ -23,7 +23,7 @@ def run(path, texts, limit=None):
     worked_on = []
     with ExitStack() as stack, suppress(Killed):
         inputs = Inputs((Record([text], "here") for text in texts), stack)
-        output = OutputFile(path, inputs, {}, {}, stack)
+        output = OutputFile(path, inputs, {}, stack)
         output.use_model({}, is_complete=True)
 
         def results(records):
