@@ -22,6 +22,9 @@ REQUIREMENTS = [
     "onnx==1.24.0",
     "openvino==2026.5.1",
     "sentencepiece==0.2.3",
+    "trl==1.21.0",
+    "peft==0.22.0",
+    "faster-whisper==1.2.1",
 ]
 
 

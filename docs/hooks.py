@@ -81,6 +81,8 @@ def _section(path: str) -> str:
         is_subclass = path.endswith(("Only", "EncoderDecoder"))
         methods = "[__call__, encode]" if is_subclass else _MODULE_METHODS
         options = f"members: {methods}, inherited_members: {methods}"
+    elif path.endswith(".Objective"):
+        options = "members: [examples_of, loss, count]"
     elif path.endswith((".Options", ".Recipe")):  # Their methods are for jaxbart's own use.
         options = "members: false"
     return f"::: {path}\n    options: {{{options}}}"

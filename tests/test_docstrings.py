@@ -39,6 +39,8 @@ PUBLIC = dict(public_objects())
 def methods(cls):
     has_public_ones = inspect.isclass(cls) and cls not in (decoding.Options, training.Recipe)
     own = vars(cls).items() if has_public_ones else ()
+    if cls is training.Objective:  # The others are for the built-in objectives.
+        own = [(name, x) for name, x in own if name in ("examples_of", "loss", "count")]
     found = [getattr(x, "fget", getattr(x, "__func__", x)) for name, x in own if name[0] != "_"]
     # A module runs its layer's methods through wrappers, and only some of those are public.
     functions = filter(inspect.isfunction, found)

@@ -7,7 +7,14 @@ from tests.support import ROOT, python, reference
 
 RELEASES = {name: reference(f"promises/{name}.json") for name in ["0e72888", "d60e39d", "1992476"]}
 # The changelog gives the upgrade step for each.
-CHANGED = ("Options.lanes", "BlockSpec.normalize", "as_network", "nn.Embedding.__call__")
+CHANGED = (
+    "Options.lanes",
+    "BlockSpec.normalize",
+    "as_network",
+    "nn.Embedding.__call__",
+    "Learner.contrast",
+)
+GONE_ARGUMENTS = {"contrast"}  # It took a class that was never public.
 releases = pytest.mark.parametrize("release", sorted(RELEASES))
 
 
@@ -19,7 +26,7 @@ def breaks(old, new):
         if kind.startswith("VAR_"):
             yield from [f"{kind} is gone"] * (kind not in kinds)
         elif name not in now:
-            yield f"{name} is gone"
+            yield from [f"{name} is gone"] * (name not in GONE_ARGUMENTS)
         elif now[name][2] == "unpacked":  # A key of `**keywords`, whose default is not shown.
             yield from [f"{name} has moved"] * (kind != "KEYWORD_ONLY")
         elif kind != "KEYWORD_ONLY" and now[name][:2] != (place, kind):

@@ -4,7 +4,7 @@ import re
 import statistics
 import string
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -122,6 +122,24 @@ def bleu(outputs: Sequence[str], references: References) -> dict[str, Any]:
     streams: Any = [[x[i] if i < len(x) else None for x in references] for i in range(most)]
     score = metric.corpus_score(outputs, streams).score
     return {"bleu": score, "bleu_signature": str(metric.get_signature())}
+
+
+def mean_rouge(scores: Mapping[str, Any]) -> float:
+    return statistics.fmean(scores[name] for name in ("rouge1", "rouge2", "rougeLsum"))
+
+
+def rouge_of_one(output: str, references: list[str]) -> float:
+    """From 0 to 1, as a reward."""
+    return mean_rouge(rouge([output], [references])) / 100
+
+
+def bleu_of_one(output: str, references: list[str]) -> float:
+    """From 0 to 1. It is smoothed, since one sentence often has no four words in common."""
+    from sacrebleu import sentence_bleu
+
+    return (
+        sentence_bleu(output, references, tokenize=scripts.bleu_tokenizer(references)).score / 100
+    )
 
 
 def accuracy(outputs: Sequence[str], references: References) -> dict[str, Any]:

@@ -177,6 +177,9 @@ def export(
         str | None, typer.Option(help="A branch, tag or commit on the Hub.")
     ] = None,
     module: Annotated[str | None, typer.Option(help=MODULE_HELP)] = None,
+    adapter: Annotated[
+        bool, typer.Option("--adapter", help="Write a LoRA run's adapter alone, for PEFT.")
+    ] = False,
 ) -> None:
     """Write a folder that `transformers` loads, with any LoRA adapters merged.
 
@@ -189,6 +192,15 @@ def export(
     if step is not None and not is_run:
         raise JaxbartError(f"{model} is not a run's folder, so it has no steps; leave out --step.")
 
+    if adapter:
+        if not is_run or module or revision:
+            raise JaxbartError(
+                "--adapter takes the folder of a run, and no --module or --revision."
+            )
+        from jaxbart.training.run.result import export_adapter
+
+        export_adapter(Run(model), step, destination)
+        return print(destination)
     function = None if module is None else ModuleFunction.named(module)
 
     from jaxbart.hub.checkpoint import read_checkpoint

@@ -10,8 +10,10 @@ from jaxbart.layers.tokens import Tokens
 
 IGNORED = -100  # The label of a token that has no loss.
 
-# Any of: `source` and its `types` for the encoder, `target` for the decoder, and `labels`.
-Example = dict[str, Sequence[int]]
+# Any of: `source` and its `types` for the encoder, `target` for the decoder, and `labels`. Other
+# names go to a batch's `extras`, but for those that begin with _, which stay on the host.
+Example = dict[str, Any]
+_USUAL_NAMES = ("source", "types", "target", "labels")
 
 
 class Batch(NamedTuple):
@@ -22,6 +24,7 @@ class Batch(NamedTuple):
             (numbered from 1 in each row; 0 at padding). None without an encoder.
         target: the same for the decoder.
         labels: for each token of the target or, without one, of the source. -100 is ignored.
+        extras: an objective's other arrays, by name.
 
     Examples:
         >>> batch = seq2seq_batch(tiny, [[5, 6], [7]], [[8, 2], [2]], start_token=0)
@@ -32,6 +35,7 @@ class Batch(NamedTuple):
     source: Tokens | None
     target: Tokens | None
     labels: Int[Array, "*batch length"]
+    extras: Mapping[str, Array] = {}
 
     @property
     def last(self) -> Tokens:
@@ -44,6 +48,21 @@ def teacher_forced(source: Sequence[int], target: Sequence[int], start_token: in
     return {"source": source, "target": [start_token, *target[:-1]], "labels": target}
 
 
+def continued(prompt: Sequence[int], answer: Sequence[int]) -> Example:
+    """A decoder alone reads both, and learns only the answer."""
+    return {"target": [*prompt, *answer][:-1], "labels": [*[IGNORED] * (len(prompt) - 1), *answer]}
+
+
+def as_alternatives(examples: Sequence[Example]) -> Example:
+    """Several targets for one source, as one example. Its target and labels gain a last axis."""
+    shape = max(len(x["target"]) for x in examples), len(examples)
+    target, labels = np.zeros(shape, np.int32), np.full(shape, IGNORED, np.int32)
+    for column, example in enumerate(examples):
+        length = len(example["target"])
+        target[:length, column], labels[:length, column] = example["target"], example["labels"]
+    return examples[0] | {"target": target, "labels": labels}
+
+
 def pad_examples(examples: Sequence[Example], rows: int, lengths: Mapping[str, int]) -> Batch:
     """One example in each row."""
     return pack_rows([[x] for x in examples] + [[]] * (rows - len(examples)), lengths, examples[0])
@@ -52,14 +71,15 @@ def pad_examples(examples: Sequence[Example], rows: int, lengths: Mapping[str, i
 def pack_rows(rows: Sequence[Sequence[Any]], lengths: Mapping[str, int], like: Any) -> Batch:
     """Each row's examples end to end. They have the keys of the example `like`.
 
-    `lengths` has the width of each side that the model has, and of labels that are not for tokens.
+    `lengths` has the width of each side that the model has, and of each name that has an entry for
+    each example and not for each token.
     """
+    last = "target" if "target" in lengths else "source"
 
-    def joined(name: str, side: str, filler: int, part: Callable[[int, Any], Any]) -> Any:
+    def joined(name: str, empty: np.ndarray, part: Callable[[int, Any], Any]) -> Any:
         """For each example, `part` of its number in the row and of its array of that name."""
-        width = np.shape(like[name][0]) if name in like else ()  # Only real-valued labels have one.
-        empty = np.float32("nan") if width else np.int32(filler)
-        array = np.full((len(rows), lengths[side], *width), empty)
+        length = lengths.get(name) or lengths["source" if name == "types" else last]
+        array = np.full((len(rows), length, *empty.shape), empty)
         for row, examples in zip(array, rows if name in like else (), strict=False):
             end = 0
             for number, example in enumerate(examples, 1):
@@ -67,15 +87,18 @@ def pack_rows(rows: Sequence[Sequence[Any]], lengths: Mapping[str, int], like: A
                 row[start:end] = part(number, example[name])
         return array
 
+    def values(name: str) -> Any:
+        entry = np.asarray(like.get(name, [0])[0])
+        is_real, is_label = entry.dtype.kind == "f", name == "labels"
+        filler = (np.nan if is_real else IGNORED) if is_label else 0
+        return joined(name, np.full(entry.shape, filler, "f4" if is_real else "i4"), lambda _, x: x)
+
     def tokens(side: str) -> Tokens:
-        has_types = side == "source" and "types" in like
-        return Tokens(
-            joined(side, side, 0, lambda _, ids: ids),
-            joined(side, side, 0, lambda _, ids: np.arange(len(ids))),
-            joined(side, side, 0, lambda number, _: number),
-            joined("types", side, 0, lambda _, types: types) if has_types else None,
-        )
+        zero = np.zeros((), np.int32)
+        positions = joined(side, zero, lambda _, ids: np.arange(len(ids)))
+        types = values("types") if side == "source" and "types" in like else None
+        return Tokens(values(side), positions, joined(side, zero, lambda number, _: number), types)
 
     source, target = (tokens(side) if side in lengths else None for side in ("source", "target"))
-    last = next(name for name in ("labels", "target", "source") if name in lengths)
-    return Batch(source, target, joined("labels", last, IGNORED, lambda _, labels: labels))
+    others = sorted(x for x in like if x not in _USUAL_NAMES and not x.startswith("_"))
+    return Batch(source, target, values("labels"), {name: values(name) for name in others})

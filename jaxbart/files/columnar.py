@@ -82,4 +82,4 @@ def _columns(present: list[str], name: str, fields: Sequence[Field]) -> list[str
         if present.count(column) > 1:
             raise JaxbartError(f"{name} has two columns named {column!r}; rename one.")
         wanted |= {column, find_key(present, field.class_name_key)}
-    return [column for column in present if column in wanted]
+    return [column for column in present if column in wanted or any(x.is_whole_row for x in fields)]

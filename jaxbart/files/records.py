@@ -213,6 +213,8 @@ def _record(place: str, row: Any, fields: Sequence[Field]) -> Record:
 
 
 def _value(place: str, row: dict[str, Any], field: Field) -> Any:
+    if field.is_whole_row:
+        return row
     try:
         value = look_up(row, field.name)
     except KeyError:

@@ -16,6 +16,7 @@ class Field(NamedTuple):
     flag: str = "--field"  # The flag that chooses it, for messages.
     is_text: bool = True  # Otherwise any JSON value will do.
     is_given: bool = False  # The user named it, and so expects the file to have fields.
+    is_whole_row: bool = False  # Its value is the row, and its name only finds a table's header.
 
     @property
     def class_name_key(self) -> str:

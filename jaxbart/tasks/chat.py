@@ -43,6 +43,18 @@ def chat_prompt(
     """The ids of the checkpoint's template, filled with `messages` and any `variables`."""
     runtime.require_head("chat", "language")
     require(isinstance(variables, Mapping | None), "template_variables", variables, "a dictionary")
+    messages = checked_messages(messages, name)
+    with blamed_on(name):
+        if overflowing_sample(runtime, text := "\n".join(x.get("content", "") for x in messages)):
+            raise JaxbartError(
+                f"its {len(text):,} characters are far more than the {runtime.window:,} tokens "
+                "that the model reads; leave out the oldest messages."
+            )
+        return runtime.tokenizer.chat_ids(messages, variables or {})
+
+
+def checked_messages(messages: Any, name: str) -> list[Any]:
+    """As a template expects them."""
     is_list = isinstance(messages, list | tuple) and len(messages) > 0
     require(is_list, name, messages, "a list of at least one message")
     from jaxbart.tokenize.chat_template import normalized  # Late, since few need Jinja.
@@ -54,13 +66,7 @@ def chat_prompt(
         require_choice(f"{place}.role", message.get("role"), ROLES)
         content = message.get("content", "" if "tool_calls" in message else None)
         require(isinstance(content, str), f"{place}.content", content, "text")
-    with blamed_on(name):
-        if overflowing_sample(runtime, text := "\n".join(x.get("content", "") for x in messages)):
-            raise JaxbartError(
-                f"its {len(text):,} characters are far more than the {runtime.window:,} tokens "
-                "that the model reads; leave out the oldest messages."
-            )
-        return runtime.tokenizer.chat_ids(messages, variables or {})
+    return messages
 
 
 def reply_limit(

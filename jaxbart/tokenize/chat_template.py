@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 from jinja2 import TemplateError, meta
 
 from jaxbart.errors import JaxbartError, require, suggestion
+from jaxbart.tokenize.continuations import continuation
 from jaxbart.tokenize.sandbox import Sandbox, plain_data
 from jaxbart.tokenize.splitters import DescribedSplitter
 
@@ -22,6 +23,12 @@ Message = Mapping[str, Any]
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
 _GIVEN_BY_US = ("messages", "add_generation_prompt")
 _REASONING = ("reasoning_content", "thinking", "reasoning")  # Templates read the first two.
+
+
+_NO_ANSWER = (
+    "The chat template leaves out the assistant's text, so the answers cannot be found; mend it, "
+    "or give each prompt and completion as text."
+)
 
 
 class ChatTemplate:
@@ -63,30 +70,61 @@ class ChatTemplate:
             variables: further values that the template reads, such as `enable_thinking`.
             special_tokens: whether control tokens in the messages count too.
         """
+        messages = list(map(normalized, messages))
+        ending = f"\ufdd2{self._nonce} "  # The space shows whether the template trims a message.
+        if is_continued := bool(messages) and messages[-1].get("role") == "assistant":
+            holds = isinstance(messages[-1].get("content"), str)
+            require(holds, "The assistant's last message", messages[-1], "text to continue")
+            messages[-1] = {**messages[-1], "content": messages[-1]["content"] + ending}
+        text = self._text(messages, variables, special_tokens, asks=not is_continued)
+        return self._ids_of(_up_to(text, ending) if is_continued else text)
+
+    def answer_ids(
+        self, messages: Sequence[Message], variables: Mapping[str, Any], *, special_tokens: bool
+    ) -> list[int]:
+        """What follows the prompt for the last message, if the assistant writes that message."""
+        *before, last = map(normalized, messages)
+        prompt = self._text(before, variables, special_tokens, asks=True)
+        whole = self._text([*before, last], variables, special_tokens, asks=False)
+        # The mark shows where the answer's own text is, since the prompt need not lead up to it.
+        mark = f"\ufdd2{self._nonce}"
+        marked = [*before, {**last, "content": last.get("content", "") + mark}]
+        if last.get("content") and mark not in self._text(
+            marked, variables, special_tokens, asks=False
+        ):
+            raise JaxbartError(_NO_ANSWER)
+        if whole.startswith(prompt):
+            return continuation(self._ids_of, prompt, whole.removeprefix(prompt))
+        marked[-1]["content"] = mark + last.get("content", "")
+        _, found, answer = self._text(marked, variables, special_tokens, asks=False).partition(mark)
+        if not found:
+            raise JaxbartError(_NO_ANSWER)
+        return continuation(self._ids_of, prompt, answer)
+
+    def _text(
+        self,
+        messages: Sequence[Message],
+        variables: Mapping[str, Any],
+        special_tokens: bool,
+        *,
+        asks: bool,
+    ) -> str:
         known = sorted(self._variables.difference(_GIVEN_BY_US))
         for name in variables.keys() - known:
             raise JaxbartError(
                 f"The chat template has no variable {name} to set.{suggestion(str(name), known)}"
             )
-        values = {**plain_data(variables), "messages": list(map(normalized, messages))}
-        ending = f"\ufdd2{self._nonce} "  # The space shows whether the template trims a message.
-        is_continued = bool(messages) and values["messages"][-1].get("role") == "assistant"
-        if is_continued:
-            last = values["messages"][-1]
-            holds = isinstance(last.get("content"), str)
-            require(holds, "The assistant's last message", last, "text to continue")
-            last["content"] += ending
-        values["add_generation_prompt"] = not is_continued
+        values = {**plain_data(variables), "messages": messages, "add_generation_prompt": asks}
         if special_tokens:
-            text = self._render(values)
-        else:
-            # A template could join a control token from pieces of text. So its output is checked
-            # against that for messages in which no control token can even begin.
-            text, safe = (
-                self._render(self._hidden(values, x)) for x in (self._controls, self._beginnings)
-            )
-            text = text if self._controls.findall(text) == self._controls.findall(safe) else safe
-        text = _up_to(text, ending) if is_continued else text
+            return self._render(values)
+        # A template could join a control token from pieces of text. So its output is checked
+        # against that for messages in which no control token can even begin.
+        text, safe = (
+            self._render(self._hidden(values, x)) for x in (self._controls, self._beginnings)
+        )
+        return text if self._controls.findall(text) == self._controls.findall(safe) else safe
+
+    def _ids_of(self, text: str) -> list[int]:
         text = self._controls.sub(lambda found: self._aliases[found[0]], text)
         text = re.sub(rf"#{self._nonce}(\d{{7}})", lambda found: chr(int(found[1])), text)
         return self._to_ids(text)

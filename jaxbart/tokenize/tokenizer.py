@@ -243,6 +243,29 @@ class Tokenizer:
             self._definition.warn_of_control_tokens(text)
         return template.ids(messages, variables, special_tokens=self._special_tokens)
 
+    def answer_ids(
+        self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        """What the template writes for the assistant's last message, after its prompt."""
+        template = self._definition.chat_template
+        _require_unicode(template.text_of(messages))
+        return template.answer_ids(messages, variables or {}, special_tokens=self._special_tokens)
+
+    @property
+    def end_of_turn(self) -> int | None:
+        """The first control token after an answer's text, if the template writes any."""
+        ids = self.answer_ids([{"role": x, "content": "a"} for x in ("user", "assistant")])
+        controls = (self._definition.specials.keys() - {self.unknown_id}).__contains__
+        after_text = itertools.takewhile(lambda id: "a" not in self.decode([id]), reversed(ids))
+        return next(filter(controls, reversed(list(after_text))), None)
+
+    def with_chat_template(self, template: str) -> "Tokenizer":
+        changed, files = copy.copy(self), self._definition.files
+        changed._definition = replace(
+            self._definition, files={**files, "chat_template.jinja": template.encode()}
+        )
+        return changed
+
     def wrap(self, *texts: Sequence[int]) -> Wrapped:
         """Put the model's special tokens around the `text_ids` of one text or two."""
         language_id = self._languages.token_id(of_target=self._is_target)

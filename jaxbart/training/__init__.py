@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from jaxbart.training import noise
     from jaxbart.training.data.pipeline import packed_batches
     from jaxbart.training.loop import train
+    from jaxbart.training.objectives.base import Objective
     from jaxbart.training.step.learner import Learner
     from jaxbart.training.step.losses import example_losses, loss, seq2seq_batch
     from jaxbart.training.step.optimizers import (
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Batch",
     "Learner",
+    "Objective",
     "Recipe",
     "TrainState",
     "adafactor",
@@ -45,6 +47,7 @@ __all__ = [
 _EXPORTS = {
     "data.pipeline": ("packed_batches",),
     "loop": ("train",),
+    "objectives.base": ("Objective",),
     "step.learner": ("Learner",),
     "step.losses": ("Batch", "example_losses", "loss", "seq2seq_batch"),
     "step.optimizers": (

@@ -20,6 +20,7 @@ import optax
 from jaxbart.errors import JaxbartError, require
 from jaxbart.nn.models import Transformer, check_model
 from jaxbart.storage import first_difference
+from jaxbart.training.objectives import objective_for
 from jaxbart.training.recipe import Recipe
 from jaxbart.training.step.learner import LossFunction
 from jaxbart.training.step.optimizers import optimizer_for
@@ -62,6 +63,8 @@ class OwnCode:
             recipe.refuse("for an optimizer that is given as a function of the schedule", *names)
         self.optimizer_for(recipe, _any_schedule)
         require(self.loss is None or callable(self.loss), "loss", self.loss, "a function")
+        if recipe.metric == "custom_loss" and recipe.task == "reward":
+            raise JaxbartError("A run on rewards validates only by sampling; leave out metric.")
         if recipe.metric == "custom_loss" and self.loss is None:
             raise JaxbartError("metric=custom_loss needs training.train(recipe, loss=FUNCTION).")
 
@@ -76,6 +79,8 @@ class OwnCode:
     def describe(self, recipe: Recipe, trained: Callable[[], Any]) -> dict[str, str]:
         """The optimizer and the loss, if they are the user's. `trained` gives the weights."""
         described = {} if self.loss is None else {"loss": describe_function(self.loss)}
+        if recipe.objective is not None:
+            described["objective"] = describe_function(objective_for(recipe))
         if self.optimizer is not None:
             optimizer = self.optimizer_for(recipe, _any_schedule)
             described["optimizer"] = _describe_optimizer(optimizer, trained())
@@ -102,7 +107,7 @@ def describe_function(function: Any) -> str:
     if inspect.isfunction(function):
         variables = inspect.getclosurevars(function)
         bound = {**variables.globals, **variables.nonlocals, **bound}
-    else:  # A method, or an object that can be called.
+    elif not inspect.isclass(function):  # A method, or an object that can be called.
         bound = getattr(getattr(function, "__self__", function), "__dict__", {}) | bound
         function = function if inspect.ismethod(function) else type(function)
     with suppress(OSError, TypeError):  # Code that was typed at a prompt has no source.

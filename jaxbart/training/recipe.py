@@ -1,7 +1,7 @@
 """What a training run does: the keys of its TOML file, which are also its flags."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import Field, dataclass, field, fields, replace
 from pathlib import Path
 from types import NoneType, UnionType
@@ -51,6 +51,8 @@ def checked(setting: Field[Any], value: Any) -> Any:
     name, kind = setting.name, plain_type(setting.type)
     if value is None and NoneType in get_args(setting.type):
         return None
+    if callable(value) and name in ("objective", "reward"):
+        return value
     value = str(value) if isinstance(value, Path) else value
     if get_origin(kind) is Sequence:
         value = (value,) if isinstance(value, str) else value
@@ -71,9 +73,12 @@ def checked(setting: Field[Any], value: Any) -> Any:
 
 
 TaskKind = Literal[
-    "seq2seq", "denoise", "classify", "regress", "tag", "span", "masked-lm", "causal-lm", "embed"
-]
-Metric = Literal["loss", "rouge", "bleu", "accuracy", "f1", "mrr", "custom_loss"]
+    "seq2seq", "denoise", "classify", "regress", "tag", "span", "masked-lm", "causal-lm", "embed",
+    "chat", "preference", "reward",
+]  # fmt: skip
+Metric = Literal["loss", "rouge", "bleu", "accuracy", "f1", "mrr", "reward", "custom_loss"]
+WRITING_TASKS: tuple[TaskKind, ...] = ("seq2seq", "chat", "preference", "reward")
+BUILT_IN_REWARDS = ("rouge", "bleu")
 BART_NOISES = ("masking", "deletion", "infilling", "permutation", "rotation")
 SPAN_CORRUPTION = "span-corruption"
 NOISES = (*BART_NOISES, SPAN_CORRUPTION)
@@ -82,18 +87,21 @@ _OF_TEXT_ALONE = ("denoise", "masked-lm", "causal-lm")
 
 # Settings, and single values of settings, that only some tasks read.
 _TASKS_THAT_READ: dict[str, tuple[TaskKind, ...]] = {
-    "pair_field": ("classify", "regress", "span"),
-    "target_field": ("seq2seq", "classify", "regress", "tag", "span", "embed"),
+    "pair_field": ("classify", "regress", "span", "preference"),
+    "target_field": (*WRITING_TASKS, "classify", "regress", "tag", "span", "embed"),
     "embed_temperature": ("embed",),
-    "source_prefix": ("seq2seq",),
-    "target_language": ("seq2seq",),
+    "source_prefix": WRITING_TASKS,
+    "target_language": WRITING_TASKS,
+    "beta": ("preference", "reward"),
+    **dict.fromkeys(("reward", "num_generations", "temperature", "metric=reward"), ("reward",)),
+    "max_new_tokens": ("chat", "preference", "reward"),
     "noise": ("denoise",),
     "noise_rate": ("denoise", "masked-lm"),
     "teacher": ("seq2seq", "denoise", "classify", "tag", "masked-lm", "causal-lm"),
     "distill=outputs": ("seq2seq",),
-    "metric=rouge": ("seq2seq",),
-    "metric=bleu": ("seq2seq",),
-    "metric=f1": ("seq2seq", "classify", "tag", "span"),
+    "metric=rouge": WRITING_TASKS,
+    "metric=bleu": WRITING_TASKS,
+    "metric=f1": (*WRITING_TASKS, "classify", "tag", "span"),
     "metric=mrr": ("embed",),
 }
 # What each part of a mixture may set for itself, beside its weight.
@@ -103,7 +111,7 @@ PART_SETTINGS = (
 )
 
 _model, _teacher, _data = group("Model"), group("Distillation"), group("Data")
-_optimizer, _saving = group("Optimizer"), group("Checkpoints")
+_optimizer, _saving, _post = group("Optimizer"), group("Checkpoints"), group("Post-training")
 _machine = group("Where it runs", decides_result=False)
 
 
@@ -120,6 +128,7 @@ class Recipe:
     """
 
     task: TaskKind = _model("seq2seq", "What to learn.")
+    objective: str | type | None = _model(None, "Your own task, as FILE.py:CLASS.")
     model: str | None = _model(None, "Fine-tune this Hub name or folder.")
     revision: str | None = _model(None, "Its branch, tag or commit on the Hub.")
     preset: str | None = _model(None, f"Start from random weights: {', '.join(PRESETS)}.")
@@ -142,6 +151,14 @@ class Recipe:
     teacher_weight: float = _teacher(0.5, "The share of the loss that is on its logits.", 0, 1)
     teacher_temperature: float = _teacher(2.0, "Divides both models' logits.", 0.01, 100)
 
+    reward: str | Callable[..., Any] | None = _post(None, "rouge, bleu or FILE.py:FUNCTION.")
+    beta: float | None = _post(
+        None, "How near to stay to the first model: 0.1 for preference, 0 for reward.", 0, 1000
+    )
+    num_generations: int = _post(8, "Answers that are sampled for each prompt.", 2, 1024)
+    temperature: float = _post(1.0, "Of those samples.", 0.01, 100)
+    max_new_tokens: int | None = _post(None, "In an answer; by default 128 in a sample.", 1)
+
     train: Sequence[str] = _data((), "A file or folder to learn from; may be repeated.")
     valid: Sequence[str] = _data((), "A file or folder to measure on at each checkpoint.")
     mixture: Mapping[str, Any] = _data(
@@ -153,7 +170,7 @@ class Recipe:
     source_field: str | None = _data(
         None, "The input; by default source, question for span, else text."
     )
-    pair_field: str | None = _data(None, "A second input: for classify, or span's context.")
+    pair_field: str | None = _data(None, "For classify, span's context, or the rejected answer.")
     target_field: str | None = _data(None, "What to predict; by default target, label or answers.")
     source_prefix: str = _data("", "Put this before each source, as 'summarize: '.")
     source_language: str | None = _data(None, "For a multilingual model, as en_XX.")
@@ -315,7 +332,8 @@ class Recipe:
         for key, tasks in _TASKS_THAT_READ.items():
             name, _, value = key.partition("=")
             is_used = getattr(self, name) == value if value else self.sets(name)
-            if is_used and self.task not in tasks:
+            is_free = self.objective is not None and name == "beta"  # For the user's own loss.
+            if is_used and self.task not in tasks and not is_free:
                 raise JaxbartError(f"{key} is only for {' and '.join(tasks)}; leave it out.")
 
     def _check_combinations(self) -> None:
@@ -323,8 +341,15 @@ class Recipe:
             self.refuse("worked out from epochs", "steps")
         else:
             self.check_warmup(self.steps)
-        if self.task == "embed":
-            self.refuse("not for embed, which has no labels", "label_smoothing")
+        if self.task in ("embed", "preference", "reward"):
+            self.refuse(f"not for {self.task}, which has no labels", "label_smoothing")
+        if self.task == "reward" and self.reward is None:
+            raise JaxbartError("Give --reward rouge, --reward bleu or --reward FILE.py:FUNCTION.")
+        if self.task == "preference":
+            require(self.beta != 0, "beta", self.beta, "above 0")
+        if self.objective is not None:
+            fields = ("source_field", "target_field", "source_prefix")
+            self.refuse("for the built-in objectives", "task", "teacher", *fields)
         if self.optimizer == "adafactor":
             self.refuse("not read by adafactor", "adam_beta2")
         if self.teacher is None:

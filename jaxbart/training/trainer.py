@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxbart.engine.examples import Batch
+from jaxbart.errors import JaxbartError, blamed_on
 from jaxbart.host import require_memory
 from jaxbart.hub.checkpoint import Checkpoint, require_tokenizer
 from jaxbart.training import speed, validation
@@ -20,18 +22,19 @@ from jaxbart.training.objectives import Objective, objective_for
 from jaxbart.training.objectives.labels import REGRESSION
 from jaxbart.training.own_code import OwnCode
 from jaxbart.training.recipe import Recipe
+from jaxbart.training.rollouts import Rollouts
 from jaxbart.training.run.checkpoints import Checkpoints
 from jaxbart.training.run.folder import Run
-from jaxbart.training.run.history import Metrics, score_name, validation_name
+from jaxbart.training.run.history import Metrics, score_name
 from jaxbart.training.run.prepared import Prepared
 from jaxbart.training.sharding import Placement, gathered, on_host
-from jaxbart.training.step.contrastive import Contrast
 from jaxbart.training.step.freezing import by_path
 from jaxbart.training.step.optimizers import schedule_for
 from jaxbart.training.step.trainable import merged, split_weights
 from jaxbart.training.step.update import TrainState, predict_step, train_step, validation_step
 
 _BATCHES_AHEAD = 2
+_SAMPLING_KEYS = 2**31  # Those of dropout count from 0.
 
 
 class Trainer:
@@ -58,6 +61,9 @@ class Trainer:
         self._compile(start, code, optimizer, shapes)
         self._frozen = placement.put_frozen(frozen)
         self._teacher = placement.put_teacher(prepared.teacher(recipe))
+        self._reference = None
+        if self._objective.uses_reference:
+            self._reference = placement.put_state(prepared.reference(trained))
         if self.done:
             del start, trained, frozen  # So that the restored weights are the only ones in memory.
             self._state = placement.order.interleave(checkpoints.restore(self.done, shapes))
@@ -79,11 +85,20 @@ class Trainer:
         """
         signals = self._placement.by_device(signal) if jax.process_count() > 1 else None
         rate = {"learning_rate": self._schedule(self.done)} if self._schedule else {}
-        self._state, found = self._train_step(
-            self._state, signals, next(self._batches), self._frozen, self._teacher
-        )
+        batch, sampled = next(self._batches), Metrics()
+        if self._rollouts:
+            batch, sampled = self._rolled_out(batch, self.done + 1)
+        others = (self._frozen, self._teacher, self._reference)
+        self._state, found = self._train_step(self._state, signals, batch, *others)
         self.done += 1
-        return {"step": self.done, "loss": found["loss"], **found, **rate}
+        return {"step": self.done, "loss": found["loss"], **sampled, **found, **rate}
+
+    def _rolled_out(self, prompts: Any, step: int) -> tuple[Batch, Metrics]:
+        """The draws depend only on the seed and the step. Validation counts down from 0."""
+        assert self._rollouts
+        key = jax.random.fold_in(jax.random.key(self._recipe.seed), _SAMPLING_KEYS + step)
+        with blamed_on(f"Step {step:,}" if step > 0 else "Validation"):
+            return self._rollouts(prompts, self._state.params, self._frozen, key)
 
     def validate(self) -> Metrics:
         """For a mixture, each part's scores as `valid_loss/NAME`, and their plain means."""
@@ -98,19 +113,28 @@ class Trainer:
         return means | each | ({"samples": samples} if samples else {})
 
     def _validate_part(self, name: str) -> Metrics:
-        sums = self._on_validation_data(self._validation_step, name)
-        total = {key: math.fsum(x[key] for x in sums) for key in sums[0]}
-        count, loss, correct = total.pop("labels"), total.pop("loss"), total.pop("_correct")
-        found = {"valid_loss": loss / count}
-        if not self._is_regression:
-            found["valid_accuracy"] = correct / count
-        found |= {validation_name(key): x / count for key, x in total.items()}
-        score = score_name(self._recipe)
-        if (score not in found or self._recipe.task == "embed") and math.isfinite(loss):
+        if self._rollouts:
+            sums = [self._validate_samples(x, number) for number, x in enumerate(self._valid[name])]
+        else:
+            step = partial(self._validation_step, reference=self._reference)
+            sums = self._on_validation_data(step, name)
+        count = math.fsum(x.pop("labels") for x in sums)
+        keys = sorted(sums[0], key=lambda key: key != "valid_loss")
+        found: Metrics = {key: math.fsum(x[key] for x in sums) / count for key in keys}
+        score, is_finite = score_name(self._recipe), math.isfinite(found["valid_loss"])
+        if score not in found and self._recipe.objective is not None:
+            raise JaxbartError(f"The objective gives no {self._recipe.metric}; leave out metric.")
+        if (score not in found or self._recipe.task == "embed") and is_finite:
             found |= self._measure_outputs(name)
             if jax.process_count() > 1:  # All must stop at the same step, however each rounds.
                 found[score] = float(multihost_utils.broadcast_one_to_all(found[score]))
         return found
+
+    def _validate_samples(self, prompts: Any, number: int) -> Metrics:
+        """Their loss is near 0 however good they are, so minus the reward stands in for it."""
+        means = self._rolled_out(prompts, -number)[1]
+        sums = {f"valid_{x}": len(prompts) * mean for x, mean in means.items()}
+        return sums | {"valid_loss": -sums["valid_reward"], "labels": len(prompts)}
 
     def _measure_outputs(self, name: str) -> Metrics:
         if labels := self._config.labels:
@@ -128,19 +152,18 @@ class Trainer:
         jit = partial(jax.jit, out_shardings=placement.replicated)
         shared: dict[str, Any] = {"config": self._config, "precision": recipe.precision}
         self._predict_step = jit(partial(predict_step, **shared))
-        self._is_regression = start.settings.problem_type == REGRESSION
-        shared |= {"regression": self._is_regression, "loss": code.loss}
-        own = {name: getattr(recipe, name) for name in ("label_smoothing", "accumulate", "remat")}
-        if recipe.task == "embed":
-            assert start.settings.embedding
-            parts = own.pop("accumulate")
-            shared["contrast"] = Contrast(start.settings.embedding, recipe.embed_temperature, parts)
+        shared |= {"regression": start.settings.problem_type == REGRESSION, "loss": code.loss}
+        shared["objective"] = self._objective
+        own = {name: getattr(recipe, name) for name in ("label_smoothing", "remat")}
+        own["accumulate"] = 1 if self._objective.sees_whole_batch else recipe.accumulate
         self._validation_step = jit(partial(validation_step, **shared))
         step: Any = partial(train_step, optimizer=optimizer, **shared, **own)
 
         def update(state: TrainState, signals: jax.Array | None, batch: Batch, *rest: Any) -> Any:
-            state, found = step(state, batch, *rest)
-            found["tokens"] = sum(x.present.sum() for x in (batch.source, batch.target) if x)
+            frozen, teacher, reference = rest
+            state, found = step(state, batch, frozen, teacher, reference=reference)
+            sides = filter(None, (batch.source, batch.target))
+            found["tokens"] = sum(x.present.sum() * (x.ids.size // x.examples.size) for x in sides)
             # In the step's own program, processes learn of a signal without a further wait.
             return state, found if signals is None else found | {"signal": signals.max()}
 
@@ -154,29 +177,36 @@ class Trainer:
             name: objective_for(part)(part, start.settings, require_tokenizer(start.tokenizer))
             for name, part in recipe.parts.items()
         }
+        self._objective = objective = next(iter(self._objectives.values()))  # All share its loss.
         self._mean_lengths = {k: float(x) for k, x in pipeline.mean_lengths(sources).items()}
         rows_each = math.ceil(shape.rows / (placement.row_shares * recipe.accumulate))
         self._tokens_per_device = rows_each * sum(shape.lengths.values())
         rows = rows_each * placement.row_shares * recipe.accumulate
 
         draws = [x.drawn for x in self._objectives.values()]
-        own = placement.own_rows(rows)
-        batches = pipeline.training_batches(sources, draws, shape, recipe.seed, own)
-        placed = batches.map(partial(placement.put_batch, rows=rows))
+        self._rollouts = objective.sampling and Rollouts(objective, placement, shape, rows)
+
+        def placed(make: Callable[..., Any], rows: int) -> grain.IterDataset[Any]:
+            if self._rollouts:  # The prompts stay on the host until their step.
+                return make(None)
+            return make(placement.own_rows(rows)).map(partial(placement.put_batch, rows=rows))
+
+        batches = placed(
+            partial(pipeline.training_batches, sources, draws, shape, recipe.seed), rows
+        )
         self._batches = iter(
             grain.experimental.ThreadPrefetchIterDataset(
-                placed, prefetch_buffer_size=_BATCHES_AHEAD
+                batches, prefetch_buffer_size=_BATCHES_AHEAD
             )
         )
-        if recipe.task != "embed":  # Whose loss depends on how many pairs a batch has.
+        if not (objective.sees_whole_batch or self._rollouts):
             rows //= recipe.accumulate
             shape = replace(shape, rows=rows)
-        self._valid: dict[str, grain.IterDataset[Batch]] = {}
-        for name, source, draw in zip(recipe.parts, sources, draws, strict=True):
-            if source.valid:
-                own = placement.own_rows(rows)
-                batches = pipeline.validation_batches(source.valid, draw, shape, own)
-                self._valid[name] = batches.map(partial(placement.put_batch, rows=rows))
+        self._valid = {
+            name: placed(partial(pipeline.validation_batches, source.valid, draw, shape), rows)
+            for name, source, draw in zip(recipe.parts, sources, draws, strict=True)
+            if source.valid
+        }
 
     def _flops_per_token(self, trained: Any, frozen: Any) -> float:
         own, others = (sum(map(np.size, jax.tree.leaves(x))) for x in (trained, frozen))
@@ -185,7 +215,8 @@ class Trainer:
 
     def _check_memory(self, state: TrainState) -> None:
         """Check a lower bound: weights, gradients, optimizer state and each layer's input."""
-        config, arrays = self._config, (state.params, state.params, state.optimizer_state)
+        config, arrays = self._config, [state.params, state.params, state.optimizer_state]
+        arrays += [state.params] * self._objective.uses_reference
         floats = sum(leaf.size for leaf in jax.tree.leaves(arrays)) // self._placement.state_shares
         layers = min(config.stack(side).layers for side in config.sides)
         floats += self._tokens_per_device * config.d_model * layers

@@ -13,10 +13,8 @@ from jaxbart.analysis.evaluate import retrieval_scores
 from jaxbart.engine.examples import IGNORED
 from jaxbart.errors import TruncationWarning
 from jaxbart.hub.checkpoint import Checkpoint
-from jaxbart.tasks.answer import Answerer
 from jaxbart.tasks.base.runtime import Runtime
-from jaxbart.tasks.generation import Generation
-from jaxbart.training.objectives import Embed, Objective, Seq2Seq, Span
+from jaxbart.training.objectives import Objective
 from jaxbart.training.run.history import Metrics
 
 _SAMPLES, _SAMPLE_LENGTH = 3, 300
@@ -27,25 +25,16 @@ def measure_texts(objective: Objective, weights: Any) -> Metrics:
     recipe = objective.recipe
     runtime = Runtime(Checkpoint(weights, objective.settings, objective.tokenizer))
     records = list(objective.records(recipe, recipe.valid))
-    if isinstance(objective, Embed):
+    if recipe.task == "embed":
         with warnings.catch_warnings(action="ignore", category=TruncationWarning):
             found = retrieval_scores(runtime, records, {"long": "truncate"})
         return {f"valid_{name}": x for name, x in found.items()}
-    if isinstance(objective, Span):
-        answerer = Answerer(runtime, window=objective.window, stride=objective.stride)
-        answers = answerer.run(answerer.prepare(x.values[:2], x.place) for x in records)
-        outputs = [x.answer for x in answers]
-    else:
-        assert isinstance(objective, Seq2Seq)
-        sources = [(x, ids) for x in records if (ids := objective.source_ids(x.text))]
-        records, generation = [x for x, _ in sources], Generation(runtime, seed=0, batch_size=16)
-        results = generation.run(generation.prepare(ids, x.place) for x, ids in sources)
-        outputs = [x.text.strip() for x in results]
-
-    references = metrics.references_of(records, are_answers=isinstance(objective, Span))
+    answered = list(objective.outputs(runtime, records))
+    records, outputs = [x for x, _ in answered], [x.strip() for _, x in answered]
+    references = metrics.references_of(records, are_answers=objective.head == "span")
     if recipe.metric == "rouge":
         found = metrics.rouge(outputs, references)
-        found["rouge"] = statistics.fmean(found[x] for x in ("rouge1", "rouge2", "rougeLsum"))
+        found["rouge"] = metrics.mean_rouge(found)
     else:
         found = (metrics.bleu if recipe.metric == "bleu" else metrics.squad)(outputs, references)
     samples = [

@@ -21,6 +21,7 @@ from jaxbart.layers.transformer import as_model
 from jaxbart.model import Model
 from jaxbart.tasks.base.runtime import Runtime
 from jaxbart.training.data import pipeline
+from jaxbart.training.objectives.pairs import Embed
 from jaxbart.training.own_code import OwnCode
 from jaxbart.training.run.history import read_metrics
 from jaxbart.training.run.prepared import Prepared
@@ -64,11 +65,11 @@ def test_packed_texts_get_the_vectors_of_embed_and_repeated_texts_are_no_negativ
     expected = -np.diag(scipy.special.log_softmax(scores, -1)).sum()
 
     @jax.jit
-    def totals(params):
-        module, contrast = as_model(params, model.config), contrastive.Contrast(steps, 0.05)
-        return contrastive.totals(contrastive.embed_pairs(module, batch, Context(), contrast), 0.05)
+    def mean_loss(params):
+        learner = training.Learner(as_model(params, model.config), Context())
+        return contrastive.loss(contrastive.embed_pairs(steps, learner, batch, None), 0.05)[0]
 
-    assert_allclose(totals(start.params)[::2], [expected, 6], rtol=1e-4)
+    assert_allclose(mean_loss(start.params), expected / 6, rtol=1e-4)
 
 
 def test_accumulating_keeps_every_negative(packed):
@@ -77,8 +78,9 @@ def test_accumulating_keeps_every_negative(packed):
     state = training.TrainState.create(start.params, sgd, jax.random.key(0))
 
     def after_a_step(parts):
-        contrast = contrastive.Contrast(start.settings.embedding, 0.05, parts)
-        step = partial(training.train_step, config=config, optimizer=sgd, contrast=contrast)
+        asked = training.Recipe(task="embed", model="a", train="a", out="a", accumulate=parts)
+        objective = Embed(asked, start.settings, start.tokenizer)
+        step = partial(training.train_step, config=config, optimizer=sgd, objective=objective)
         return jax.jit(step)(state, batch)[0].params
 
     jax.tree.map(partial(assert_allclose, atol=1e-4), after_a_step(1), after_a_step(2))

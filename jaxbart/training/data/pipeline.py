@@ -42,7 +42,7 @@ class Source(NamedTuple):
 @dataclass(frozen=True)
 class PackedShape:
     rows: int
-    # Of the source and the target, where there is one. Pairs have their own number of `labels`.
+    # Of the source and the target, and of any name that has an entry for each example.
     lengths: Mapping[str, int]
 
 
@@ -60,7 +60,10 @@ def mean_lengths(sources: Sequence[Source]) -> dict[str, Fraction]:
 
 
 def batch_shape(
-    sources: Sequence[Source], batch_tokens: int, *, are_pairs: bool = False
+    sources: Sequence[Source],
+    batch_tokens: int,
+    per_example: Sequence[str] = (),
+    packs: bool = True,
 ) -> PackedShape:
     """Rows that hold the longest example, whose sources and targets fill up at the same rate."""
     means = mean_lengths(sources)
@@ -68,10 +71,13 @@ def batch_shape(
     longest = {name: max(corpus.longest[name] for corpus in corpora) for name in means}
     main = max(means, key=means.__getitem__)
     examples = max(longest[main], min(_SHORTEST_ROW, batch_tokens)) / means[main]
+    examples = examples if packs else Fraction(1)
     lengths = {x: 8 * math.ceil(max(Fraction(longest[x]), examples * means[x]) / 8) for x in means}
-    if are_pairs:
-        lengths["labels"] = math.ceil(2 * examples)
-    return PackedShape(max(round(batch_tokens / lengths[main]), 1), lengths)
+    lengths |= dict.fromkeys(per_example, math.ceil(2 * examples) if packs else 1)
+    tokens, alternatives = lengths[main], sources[0].train.alternatives
+    if alternatives > 1:
+        tokens = max(tokens, alternatives * lengths["target"])
+    return PackedShape(max(round(batch_tokens / tokens), 1), lengths)
 
 
 def steps_for(epochs: float, sources: Sequence[Source], shape: PackedShape, seed: int) -> int:
@@ -89,16 +95,16 @@ def training_batches(
     draws: Sequence[Draw],
     shape: PackedShape,
     seed: int,
-    own_rows: Sequence[int],
-) -> grain.IterDataset[Batch]:
+    own_rows: Sequence[int] | None,
+) -> grain.IterDataset[Any]:
     """Endless batches. Each epoch is shuffled anew, and gets new noise."""
     plans = _plans(_endless(sources, seed), shape, seed)
     return _filled(plans, _endless(sources, seed, draws), shape, own_rows)
 
 
 def validation_batches(
-    corpus: Corpus, draw: Draw, shape: PackedShape, own_rows: Sequence[int]
-) -> grain.IterDataset[Batch]:
+    corpus: Corpus, draw: Draw, shape: PackedShape, own_rows: Sequence[int] | None
+) -> grain.IterDataset[Any]:
     """One epoch, always with the same noise."""
     stored = grain.MapDataset.source(corpus)
     return _filled(_plans(stored, shape, 0), stored.random_map(draw, seed=0), shape, own_rows)
@@ -140,6 +146,8 @@ def packed_batches(
 
 class _InMemory(list[Example]):
     """Stands in for a `Corpus`."""
+
+    alternatives = 1
 
     def __init__(self, examples: Sequence[Example]) -> None:
         super().__init__(examples)
@@ -183,12 +191,17 @@ def _filled(
     plans: grain.IterDataset[Plan],
     examples: grain.MapDataset[Any],
     shape: PackedShape,
-    own_rows: Sequence[int],
-) -> grain.IterDataset[Batch]:
-    """The `own_rows` of each batch. Those past `shape.rows` are empty, so devices can share."""
+    own_rows: Sequence[int] | None,
+) -> grain.IterDataset[Any]:
+    """The `own_rows` of each batch; those past `shape.rows` are empty, so devices can share.
+
+    With None, a batch is the list of all its examples.
+    """
     first: Any = examples[0]
 
-    def filled(plan: Plan) -> Batch:
+    def filled(plan: Plan) -> Any:
+        if own_rows is None:
+            return [examples[x] for row in plan for x in row]
         rows = [[examples[x] for x in plan[row]] if row < len(plan) else [] for row in own_rows]
         return pack_rows(rows, shape.lengths, first)
 

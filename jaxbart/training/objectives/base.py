@@ -1,21 +1,28 @@
-"""What the objectives share: reading their fields, and keeping texts within the length limit."""
+"""What every objective is, with its defaults."""
 
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
+from jaxtyping import Array
 
 from jaxbart.config import Head, Side
-from jaxbart.engine.examples import IGNORED, Example
+from jaxbart.decoding import Options
+from jaxbart.engine.examples import IGNORED, Batch, Example
 from jaxbart.errors import JaxbartError, TruncationWarning, blamed_on
 from jaxbart.files.records import ReadOptions, Record, read_records
 from jaxbart.files.rows import Field, field_or_default
+from jaxbart.hub.checkpoint import Checkpoint
 from jaxbart.hub.settings import Settings
 from jaxbart.layers.tokens import check_ids
+from jaxbart.tasks.base.runtime import Runtime
 from jaxbart.tokenize.tokenizer import Tokenizer, Wrapped
+from jaxbart.training.data import pipeline
 from jaxbart.training.objectives.labels import NO_LABELS, LabelSet
 from jaxbart.training.recipe import Recipe
+from jaxbart.training.step.learner import Learner
+from jaxbart.training.step.losses import Terms, count_labels
 
 BOTH_SIDES: tuple[Side, ...] = ("encoder", "decoder")
 
@@ -27,11 +34,42 @@ def read_options(recipe: Recipe) -> ReadOptions:
 
 
 class Objective:
-    head: ClassVar[Head]
+    """What a run learns: how a row becomes examples, and the loss of a batch of them.
+
+    Subclass it, and name your class as the recipe's `objective`. Its instance has the run's
+    `recipe`, `config`, `tokenizer` and length `limit`. The manual has
+    [a whole one](../post-training.md#write-an-objective).
+
+    Args:
+        recipe: the run's. The run itself makes the instance.
+        settings: the first model's.
+        tokenizer: the first model's.
+
+    Attributes:
+        columns: those of the rows that `examples_of` is given.
+        head: the model's, as in `Config`; by default "language".
+        packs: whether a row of a batch may hold several examples; true by default.
+        uses_reference: whether `loss` reads `model.reference`.
+        uses_dropout: true by default.
+
+    Examples:
+        >>> class OnIds(Objective):
+        ...     columns = ("ids",)
+        ...     def examples_of(self, ids):
+        ...         yield {"target": ids[:-1], "labels": ids[1:]}
+        >>> Recipe(model="gpt2", objective=OnIds, train="ids.jsonl", out="run").objective.columns
+        ('ids',)
+    """
+
+    columns: tuple[str, ...] = ()
+    head: ClassVar[Head] = "language"
+    packs, uses_reference, uses_dropout = True, False, True
     # The stacks that a model may have. A preset is cut down to the first that it can be.
-    shapes: ClassVar[tuple[tuple[Side, ...], ...]] = (BOTH_SIDES,)
-    # The default names of the source, pair and target fields, where the task reads them.
-    names: ClassVar[tuple[str, str | None, str | None]] = ("text", None, None)
+    shapes: ClassVar[tuple[tuple[Side, ...], ...]] = (BOTH_SIDES, ("decoder",), ("encoder",))
+    # The default names of the source, pair and target fields, which flags may change.
+    names: ClassVar[tuple[str | None, str | None, str | None]] = (None, None, None)
+    always_ends = False  # Whether every example teaches a decoder to end its text.
+    sees_whole_batch = False  # Its loss cannot be split into micro-batches, and splits itself.
 
     def __init__(self, recipe: Recipe, settings: Settings, tokenizer: Tokenizer) -> None:
         self.recipe, self.settings, self.config = recipe, settings, settings.config
@@ -44,22 +82,51 @@ class Objective:
             )
         self._too_long = 0
 
+    def examples_of(self, *values: Any) -> Iterator[Example]:
+        """The examples of one row. Each has ids under `source` or `target` or both, and `labels`.
+
+        Any other name goes to `batch.extras`: one number, or one for each of the labels.
+
+        Args:
+            *values: the row's, one for each of `columns`.
+        """
+        raise JaxbartError(f"{type(self).__name__} has no method examples_of; write one.")
+
+    def loss(self, model: Learner, batch: Batch, key: Array | None) -> tuple[Array, Terms]:
+        """The mean loss, and further numbers to log. By default, the labels' cross-entropy.
+
+        Args:
+            model: as a run's own `loss` gets it.
+            batch: of this objective's examples.
+            key: a random key, for dropout.
+        """
+        return model.loss(batch, key), {}
+
+    def count(self, batch: Batch) -> Array:
+        """What `loss` is a mean over, so that parts of a batch add up. By default, the labels.
+
+        Args:
+            batch: of this objective's examples.
+        """
+        return count_labels(self.config, batch.labels)
+
+    # The rest is for the trainer and the built-in objectives.
+
     @classmethod
     def fields(cls, recipe: Recipe) -> list[Field]:
-        source, pair, target = cls.names
-        fields = [
+        source, pair, target = (name or "" for name in cls.names)
+        writes = cls.head in ("language", "none")
+        named = [
             field_or_default(
                 recipe.source_field, source, "--source-field", is_text=cls.head != "tokens"
             ),
-            field_or_default(recipe.pair_field, pair or "", "--pair-field"),
-            field_or_default(
-                recipe.target_field,
-                target or "",
-                "--target-field",
-                is_text=cls.head in ("language", "none"),
-            ),
+            field_or_default(recipe.pair_field, pair, "--pair-field"),
+            field_or_default(recipe.target_field, target, "--target-field", is_text=writes),
+            *(Field(name, "the objective's columns", is_text=False) for name in cls.columns),
         ]
-        return [field for field in fields if field.name]
+        if not (fields := [field for field in named if field.name]):
+            raise JaxbartError(f"{cls.__name__} reads no column; name some in its `columns`.")
+        return fields
 
     @classmethod
     def records(cls, recipe: Recipe, paths: Sequence[str]) -> Iterator[Record]:
@@ -79,7 +146,9 @@ class Objective:
         fields = cls.fields(recipe)
         yield recipe.source_prefix
         for record in records:
-            yield from (x for x, field in zip(record.values, fields, strict=True) if field.is_text)
+            for value, field in zip(record.values, fields, strict=True):
+                if field.is_text or (field.name in cls.columns and isinstance(value, str)):
+                    yield value
 
     @classmethod
     def targets(cls, records: Iterable[Record]) -> Iterator[str]:
@@ -91,13 +160,36 @@ class Objective:
         """The labels that the training data asks of the head."""
         return NO_LABELS
 
+    @classmethod
+    def adapt(cls, recipe: Recipe, model: Checkpoint) -> Checkpoint:
+        """The first model, with any settings that this objective needs it to have."""
+        return model
+
+    @classmethod
+    def batch_shape(
+        cls, recipe: Recipe, sources: Sequence[pipeline.Source]
+    ) -> pipeline.PackedShape:
+        per_example = sources[0].train.per_example
+        return pipeline.batch_shape(sources, recipe.batch_tokens, per_example, cls.packs)
+
+    @property
+    def has_own_loss(self) -> bool:
+        return type(self).loss is not Objective.loss
+
+    @property
+    def sampling(self) -> Options | None:
+        """If there are any, each step samples with them, and learns from the `rollout`."""
+        return None
+
     def stored(self, records: Iterable[Record], origin: str) -> Iterator[Example]:
         """The examples of the `records`, which messages say are from `origin`."""
         self._too_long = 0
+        is_counted = (self.columns or self.has_own_loss) and not self.sees_whole_batch
         for example in self._from_records(records):
             for side in example.keys() & {"source", "target"}:
-                check_ids(np.asarray(example[side]), self.config, f"A text of {origin}")
-            yield example
+                check_ids(np.asarray(example[side]).T, self.config, f"A text of {origin}")
+            # That entry tells a row's examples from its spare places.
+            yield example | {"present": 1} if is_counted else example
         if self._too_long:
             action = "cut" if self.recipe.long == "truncate" else "skipped"
             texts = f"{self._too_long:,} texts of over {self.limit:,} tokens"
@@ -107,29 +199,71 @@ class Objective:
         """The example as one step sees it. Its source and target are no longer than when stored."""
         return stored
 
-    def examples_of(self, *values: Any) -> Iterator[Example]:
-        """From the fields of one row."""
+    def rollout(
+        self, examples: Sequence[Any], samples: Sequence[Sequence[list[int]]]
+    ) -> tuple[list[Example], dict[str, float]]:
+        """An example to learn from for each prompt and its samples, and numbers to log."""
         raise NotImplementedError
+
+    def outputs(self, runtime: Runtime, records: Sequence[Record]) -> Iterator[tuple[Record, str]]:
+        """What the model writes for validation rows, whose last values are their references."""
+        raise NotImplementedError
+
+    def longest_output(self, stored: int) -> int:
+        """That the model is taught to write, given the longest labels."""
+        return stored
+
+    def skips(self, length: int) -> bool:
+        """Whether an example of this length is left out. If it is too long and stays, cut it."""
+        if length <= self.limit:
+            return False
+        if self.recipe.long == "error":
+            raise JaxbartError(
+                f"it has {length:,} tokens, over the limit of {self.limit:,}; shorten it, or use "
+                "--long truncate or --long skip."
+            )
+        self._too_long += 1
+        return self.recipe.long == "skip"
 
     def _from_records(self, records: Iterable[Record]) -> Iterator[Example]:
         for record in records:
             with blamed_on(record.place):
-                yield from self.examples_of(*record.values)
+                examples = self.examples_of(*record.values)
+                yield from filter(self._is_usable, examples) if self.columns else examples
+
+    def _is_usable(self, example: Example) -> bool:
+        """For a user's example, which is never cut: only they know where it may be."""
+        sides = [
+            x
+            for x, has in (("source", "encoder"), ("target", "decoder"))
+            if has in self.config.sides
+        ]
+        if not (
+            isinstance(example, dict)
+            and example.keys() & {"source", "target", "labels"} == {*sides, "labels"}
+        ):
+            raise JaxbartError(
+                f"For this model, each example is a dictionary with {', '.join(sides)} and labels."
+            )
+        length = len(example[sides[-1]])
+        for name in example.keys() - {"source", "types"}:
+            if np.shape(example[name])[:1] not in ((), (length,)):
+                raise JaxbartError(
+                    f"it has {len(example[name])} {name} for {length} tokens; give one each."
+                )
+        longest = max(len(example[side]) for side in sides)
+        if longest > self.limit and self.recipe.long == "truncate":
+            raise JaxbartError(f"it has {longest:,} tokens; cut it to `limit` in examples_of.")
+        return not self.skips(longest)
 
     def _fitted(self, tokenizer: Tokenizer, *texts: list[int]) -> Wrapped | None:
         """The texts' ids, cut to the limit and given special tokens, or None to skip them."""
         kept = list(map(list, texts))
-        if (excess := sum(map(len, kept)) - tokenizer.text_limit(self.limit, len(kept))) > 0:
-            if self.recipe.long == "error":
-                raise JaxbartError(
-                    f"it has {self.limit + excess:,} tokens, over the limit of {self.limit:,}; "
-                    "shorten it, or use --long truncate or --long skip."
-                )
-            self._too_long += 1
-            if self.recipe.long == "skip":
-                return None
-            for _ in range(excess):
-                max(kept, key=len).pop()
+        excess = sum(map(len, kept)) - tokenizer.text_limit(self.limit, len(kept))
+        if self.skips(self.limit + excess):
+            return None
+        for _ in range(excess):
+            max(kept, key=len).pop()
         return tokenizer.wrap(*kept)
 
     def _labelled(self, tokens: Wrapped, labels: dict[int, int]) -> Example:

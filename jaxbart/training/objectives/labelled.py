@@ -1,6 +1,6 @@
 """Learning labels: of a whole text, of each word, or of an answer's ends."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,6 +11,8 @@ from jaxbart.errors import JaxbartError, blamed_on
 from jaxbart.files.classes import find_label
 from jaxbart.files.records import Record, label_name
 from jaxbart.layers.transformer import summary_position
+from jaxbart.tasks.answer import Answerer
+from jaxbart.tasks.base.runtime import Runtime
 from jaxbart.tokenize.spans import STRIDE, WINDOW, context_windows, gold_span
 from jaxbart.training.objectives.base import BOTH_SIDES, Objective
 from jaxbart.training.objectives.labels import (
@@ -152,3 +154,8 @@ class Span(Objective):
             labels = {inside[0]: SPAN_START}
             labels[inside[-1]] = labels.get(inside[-1], 0) + SPAN_END
             yield self._labelled(tokens, labels)
+
+    def outputs(self, runtime: Runtime, records: Sequence[Record]) -> Iterator[tuple[Record, str]]:
+        answerer = Answerer(runtime, window=self.window, stride=self.stride)
+        answers = answerer.run(answerer.prepare(x.values[:2], x.place) for x in records)
+        return zip(records, (x.answer for x in answers), strict=True)

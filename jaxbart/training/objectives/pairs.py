@@ -1,17 +1,25 @@
 """Learning sentence vectors from pairs of texts that belong together."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from jaxbart.engine.examples import Example
+from jaxtyping import Array
+
+from jaxbart.engine.examples import Batch, Example
 from jaxbart.errors import JaxbartError
+from jaxbart.hub.checkpoint import Checkpoint
 from jaxbart.hub.sentence_transformers import MODULES_FILE, POOLINGS, Pooler
 from jaxbart.hub.settings import Settings
 from jaxbart.tokenize.tokenizer import Tokenizer
+from jaxbart.training.data import pipeline
 from jaxbart.training.objectives.base import Objective
 from jaxbart.training.recipe import Recipe
+from jaxbart.training.step import contrastive
+from jaxbart.training.step.learner import Learner, in_parts
+from jaxbart.training.step.losses import Terms
 
 _MODULES = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
 
@@ -20,11 +28,30 @@ class Embed(Objective):
     """The same stack reads the source and the target. The pair has one label, which counts it."""
 
     head, shapes, names = "none", (("encoder",), ("decoder",)), ("source", None, "target")
+    sees_whole_batch = True
 
     def __init__(self, recipe: Recipe, settings: Settings, tokenizer: Tokenizer) -> None:
         super().__init__(recipe, settings, tokenizer)
         self.embedding = settings.embedding or Pooler()
         self.limit = min(self.limit, self.embedding.max_length or self.limit)
+
+    @classmethod
+    def adapt(cls, recipe: Recipe, model: Checkpoint) -> Checkpoint:
+        pooler = _pooler_to_train(recipe, model.settings)
+        return replace(model, settings=replace(model.settings, embedding=pooler))
+
+    @classmethod
+    def batch_shape(
+        cls, recipe: Recipe, sources: Sequence[pipeline.Source]
+    ) -> pipeline.PackedShape:
+        return pipeline.batch_shape(sources, recipe.batch_tokens, ["labels"])
+
+    def embeddings(self, model: Learner, batch: Batch, key: Array | None) -> contrastive.Pairs:
+        embed = partial(contrastive.embed_pairs, self.embedding)
+        return in_parts(embed, model, batch, key, self.recipe.accumulate)
+
+    def loss(self, model: Learner, batch: Batch, key: Array | None) -> tuple[Array, Terms]:
+        return contrastive.loss(self.embeddings(model, batch, key), self.recipe.embed_temperature)
 
     def examples_of(self, *values: Any) -> Iterator[Example]:
         source, target = map(self._ids, values)
@@ -40,7 +67,7 @@ class Embed(Objective):
         return tokens.ids if tokens else None
 
 
-def embedding_to_train(recipe: Recipe, settings: Settings) -> Pooler:
+def _pooler_to_train(recipe: Recipe, settings: Settings) -> Pooler:
     """The checkpoint's own pooling, or else the mean. Its files are sentence-transformers'."""
     embedding = settings.embedding or _mean_pooling(settings.config.d_model)
     if embedding.fault:

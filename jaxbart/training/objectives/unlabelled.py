@@ -3,10 +3,11 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
+from jaxbart.config import Side
 from jaxbart.decoding.options import as_ids
 from jaxbart.engine.examples import IGNORED, Example, teacher_forced
 from jaxbart.errors import JaxbartError, blamed_on
@@ -15,11 +16,14 @@ from jaxbart.hub.settings import Settings
 from jaxbart.tokenize.sentences import gather, join, sentence_ids, split_sentences
 from jaxbart.tokenize.tokenizer import Tokenizer
 from jaxbart.training import noise
-from jaxbart.training.objectives.base import Objective
+from jaxbart.training.objectives.base import BOTH_SIDES, Objective
 from jaxbart.training.recipe import Recipe
 
 
 class _FromBlocks(Objective):
+    names = ("text", None, None)
+    shapes: ClassVar[tuple[tuple[Side, ...], ...]] = (BOTH_SIDES,)
+
     @classmethod
     def targets(cls, records: Iterable[Record]) -> Iterator[str]:
         """Pretraining by noise teaches the words of a text, and not its layout."""
@@ -62,8 +66,6 @@ class _FromBlocks(Objective):
 
 
 class Denoise(_FromBlocks):
-    head = "language"
-
     def __init__(self, recipe: Recipe, settings: Settings, tokenizer: Tokenizer) -> None:
         super().__init__(recipe, settings, tokenizer)
         rate = recipe.noise_rate or noise.TextInfilling.rate
@@ -91,8 +93,6 @@ class Denoise(_FromBlocks):
 
 class RestoreSpans(_FromBlocks):
     """T5's pretraining."""
-
-    head = "language"
 
     def __init__(self, recipe: Recipe, settings: Settings, tokenizer: Tokenizer) -> None:
         super().__init__(recipe, settings, tokenizer)

@@ -10,7 +10,7 @@ from jaxbart.errors import JaxbartError
 from jaxbart.storage import check_version, read_json_object, require_local
 from jaxbart.training.recipe import Recipe
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 CODE_FILE = "code.json"
 
 
@@ -48,7 +48,11 @@ def deciding_settings(recipe: Recipe) -> dict[str, Any]:
     """The settings that decide the result, as JSON gives them back."""
     chosen = {x.name: getattr(recipe, x.name) for x in fields(recipe) if x.metadata["decides"]}
     del chosen["encoding"]  # The data's digest is of its text, and so shows any real change.
-    return json.loads(json.dumps(chosen, default=str))
+    return json.loads(json.dumps(chosen, default=_name_of))
+
+
+def _name_of(value: Any) -> str:
+    return getattr(value, "__name__", type(value).__name__) if callable(value) else str(value)
 
 
 def flat_settings(recipe: Recipe, digests: Mapping[str, str]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ Metrics = dict[str, Any]
 # What the trainer itself logs. Any other name in a step's line is the user's.
 STEP_METRICS = (
     *("step", "loss", "grad_norm", "labels", "tokens", "learning_rate", "seconds", "samples"),
-    *("tokens_per_second", "arithmetic_share", "signal", "custom_loss", "_correct"),
+    *("tokens_per_second", "arithmetic_share", "signal", "custom_loss"),
 )
 _SCORES = ("accuracy", "f1", "exact_match", "bleu", "rouge", "mrr", "recall_at_")
 
@@ -49,7 +49,8 @@ def curve(lines: Iterable[Metrics], name: str) -> tuple[list[int], list[float]]:
 
 def score_name(recipe: Recipe) -> str:
     """The key of the metrics that the recipe's `metric` names."""
-    if recipe.metric == "accuracy" and recipe.task in ("seq2seq", "span"):
+    writes = recipe.task in ("seq2seq", "span", "chat", "reward") and recipe.objective is None
+    if recipe.metric == "accuracy" and writes:
         return "valid_exact_match"
     if recipe.metric == "accuracy" and recipe.task == "embed":
         return "valid_recall_at_1"

@@ -125,7 +125,7 @@ def _check_code(run: Run, recipe: Recipe, code: OwnCode) -> None:
     if found:
         raise JaxbartError(
             f"{run.folder} holds a run with other code: its {_was_and_is(*found)}. Give "
-            "training.train the same optimizer and loss to resume it, or choose another out."
+            "training.train the same code to resume it, or choose another out."
         )
 
 
@@ -161,7 +161,8 @@ def _extend(run: Run, recipe: Recipe) -> None:
     begun, prepared = run.recipe(), Prepared(run.prepared)
     if (begun.steps, begun.epochs) == (recipe.steps, recipe.epochs):
         return
-    before, after = prepared.steps(begun), prepared.steps(recipe)
+    before = prepared.steps(replace(recipe, steps=begun.steps, epochs=begun.epochs))
+    after = prepared.steps(recipe)
     if after < before:
         raise JaxbartError(
             f"{run.folder} holds a run of {before:,} steps, which cannot become {after:,}; a run "

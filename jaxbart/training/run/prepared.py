@@ -5,6 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from safetensors.numpy import load_file, save
+
 from jaxbart.config import DROPOUTS
 from jaxbart.decoding.options import as_ids
 from jaxbart.errors import JaxbartError
@@ -33,6 +36,7 @@ from jaxbart.training.step.trainable import split_weights
 
 PREFIXED_TASK = "fine-tuned"  # The `task` under which a model keeps its recipe's source prefix.
 _SHARED_ENCODER = "teacher/shares-encoder"  # An empty file.
+_REFERENCE = "reference.safetensors"
 _SAMPLE = 1000  # Examples that are looked at, to learn how the data's texts end.
 
 
@@ -81,6 +85,11 @@ class Prepared:
         mixing = (recipe.teacher_weight, recipe.teacher_temperature)
         return Teacher(params, model.settings.config, *mixing, shares_encoder)
 
+    def reference(self, trained: Any) -> Any:
+        """The first values of the weights that are trained. A module may have others by now."""
+        path = self.folder / _REFERENCE
+        return load_file(path) if path.exists() else trained
+
     def module_description(self) -> dict[str, str]:
         return read_json_object(self.folder / "module.json")
 
@@ -96,8 +105,7 @@ class Prepared:
         ]
 
     def batch_shape(self, recipe: Recipe) -> pipeline.PackedShape:
-        are_pairs = recipe.task == "embed"
-        return pipeline.batch_shape(self.sources(recipe), recipe.batch_tokens, are_pairs=are_pairs)
+        return objective_for(recipe).batch_shape(recipe, self.sources(recipe))
 
     def steps(self, recipe: Recipe) -> int:
         """The length of the whole run."""
@@ -147,16 +155,21 @@ def _prepare(recipe: Recipe, code: OwnCode, folder: Path) -> OwnCode:
 
     sources = prepared.sources(recipe)
     if code.module is not None:
-        shape, draw = prepared.batch_shape(recipe), next(iter(objectives.values())).drawn
-        batches = pipeline.validation_batches(sources[0].train, draw, shape, range(shape.rows))
+        shape, first = prepared.batch_shape(recipe), next(iter(objectives.values()))
+        batches = pipeline.validation_batches(
+            sources[0].train, first.drawn, shape, range(shape.rows)
+        )
         modules.require_stateless(code.module, next(iter(batches)))
         write_json(folder / "module.json", modules.describe(code.module, recipe.freeze))
+        if first.uses_reference:
+            arrays = {path: np.array(x, order="C") for path, x in trained.items()}
+            (folder / _REFERENCE).write_bytes(save(arrays))
     if recipe.epochs and recipe.warmup_steps:
         recipe.check_warmup(prepared.steps(recipe))
     if described := code.describe(recipe, lambda: trained):
         write_json(folder / CODE_FILE, described)
-    for (name, part), source in zip(recipe.parts.items(), sources, strict=True):
-        start = _with_defaults(part, start, source.train, name or PREFIXED_TASK)
+    for (name, objective), source in zip(objectives.items(), sources, strict=True):
+        start = _with_defaults(objective, start, source.train, name or PREFIXED_TASK)
     _write_start(start, folder / "model")
     return code
 
@@ -191,14 +204,19 @@ def _write_corpora(objective: Objective, records: Records, name: str, folder: Pa
             raise JaxbartError(f"No example of {origin} is usable; raise max_length.")
 
 
-def _with_defaults(recipe: Recipe, model: Checkpoint, corpus: Corpus, task: str) -> Checkpoint:
+def _with_defaults(
+    objective: Objective, model: Checkpoint, corpus: Corpus, task: str
+) -> Checkpoint:
     """The model, set up to generate as it is taught to. It keeps a source prefix under `task`."""
-    settings = model.settings
+    recipe, settings = objective.recipe, model.settings
     if len(settings.config.sides) == 2 and settings.config.head == "language":
         # Otherwise `generate` would stop short of the targets that the model has learnt.
-        length = max(settings.options.get("max_length") or 0, corpus.longest["labels"] + 1)
+        longest = objective.longest_output(corpus.longest["labels"])
+        length = max(settings.options.get("max_length") or 0, longest + 1)
         settings = replace(settings, options=settings.options | {"max_length": length})
-    if recipe.task == "causal-lm" and _teaches_ending(corpus, settings.options):
+    elif objective.always_ends or (
+        recipe.task == "causal-lm" and _teaches_ending(corpus, settings.options)
+    ):
         window = {"max_length": settings.config.max_position_embeddings}
         settings = replace(settings, options=window | settings.options)
     if recipe.source_prefix:

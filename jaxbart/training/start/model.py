@@ -26,8 +26,7 @@ from jaxbart.tokenize.tokenizer_files import read_tokenizer
 from jaxbart.training.data import vocabulary
 from jaxbart.training.objectives import Records, objective_for, targets_of
 from jaxbart.training.objectives.labels import LabelSet
-from jaxbart.training.objectives.pairs import embedding_to_train
-from jaxbart.training.recipe import SPAN_CORRUPTION, Recipe
+from jaxbart.training.recipe import SPAN_CORRUPTION, WRITING_TASKS, Recipe
 from jaxbart.training.start import spelling, surgery
 from jaxbart.training.step import modules
 
@@ -57,9 +56,7 @@ def starting_model(recipe: Recipe, module: Any, records: Records, labels: LabelS
     model = _with_vocabulary(recipe, _with_languages(recipe, model), records)
     options = model.settings.options | require_tokenizer(model.tokenizer).target_options
     settings = replace(model.settings, options=options, problem_type=labels.problem_type)
-    if recipe.task == "embed":
-        settings = replace(settings, embedding=embedding_to_train(recipe, settings))
-    return replace(model, settings=settings)
+    return objective_for(recipe).adapt(recipe, replace(model, settings=settings))
 
 
 def saved_module(recipe: Recipe, function: Callable[[Config], Any]) -> Any:
@@ -90,7 +87,7 @@ def module_from(function: Callable[[Config], Any], start: Checkpoint, *, copies:
 def _with_languages(recipe: Recipe, model: Checkpoint) -> Checkpoint:
     tokenizer, options = require_tokenizer(model.tokenizer), model.settings.options
     tokenizer = tokenizer.for_languages(recipe.source_language, recipe.target_language)
-    if any(part.task == "seq2seq" for part in recipe.parts.values()):
+    if any(part.task in WRITING_TASKS for part in recipe.parts.values()):
         return replace(model, tokenizer=with_target_language(tokenizer, options))
     return replace(model, tokenizer=tokenizer.for_options(options))
 
@@ -108,9 +105,11 @@ def _with_vocabulary(recipe: Recipe, model: Checkpoint, records: Records) -> Che
 
 def _check_shape(recipe: Recipe, config: Config, name: str | None) -> None:
     if config.sides not in (shapes := objective_for(recipe).shapes):
+        is_decoder = recipe.task == "seq2seq" and config.sides == ("decoder",)
+        chat = "use --task chat, whose fields are messages, or prompt and completion"
         raise JaxbartError(
-            f"The task {recipe.task} needs {_EXAMPLES[shapes[0]]}, which {name} is not; change "
-            "the task or the model."
+            f"The task {recipe.task} needs {_EXAMPLES[shapes[0]]}, which {name} is not; "
+            f"{chat if is_decoder else 'change the task or the model'}."
         )
 
 

@@ -74,10 +74,12 @@ def cannot_spell(whose: str, missing: Sequence[str], remedy: str) -> JaxbartErro
 def all_spelt(examples: Iterable[Example], tokenizer: Tokenizer) -> Iterator[Example]:
     """The examples, unless a label is still unknown, as a whole word is to some tokenizers."""
     for example in examples:
-        if tokenizer.unknown_id in example["labels"]:
+        labels = np.asarray(example["labels"]).T.ravel().tolist()
+        labels = [id for id in labels if id >= 0]
+        if tokenizer.unknown_id in labels:
             raise JaxbartError(
                 "The model's vocabulary cannot spell a word of the target "
-                f"{tokenizer.decode(example['labels'])!r:.200}; add it with --add-tokens, or "
+                f"{tokenizer.decode(labels)!r:.200}; add it with --add-tokens, or "
                 "change that target."
             )
         yield example

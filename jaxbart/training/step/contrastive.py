@@ -1,6 +1,5 @@
 """Sentence vectors from packed rows, and the loss with in-batch negatives."""
 
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
@@ -11,22 +10,12 @@ from jaxbart.engine.examples import IGNORED, Batch
 from jaxbart.functional.dropout import split_key
 from jaxbart.functional.linear import einsum
 from jaxbart.hub.sentence_transformers import Pooler
-from jaxbart.layers.context import Context
 from jaxbart.layers.tokens import Tokens
-from jaxbart.layers.transformer import Transformer
 from jaxbart.training.step.criteria import cross_entropy
-from jaxbart.training.step.losses import Totals
+from jaxbart.training.step.learner import Learner
+from jaxbart.training.step.losses import Terms
 
 _ACTIVATIONS = {"Tanh": jnp.tanh, "ReLU": jax.nn.relu, "Identity": lambda x: x}
-
-
-@dataclass(frozen=True)
-class Contrast:
-    """How the task `embed` pools, and into how many `parts` it splits a batch to save memory."""
-
-    embedding: Pooler
-    temperature: float
-    parts: int = 1
 
 
 class Pairs(NamedTuple):
@@ -44,30 +33,27 @@ class Pairs(NamedTuple):
         return differ & self.present[:, None] & self.present
 
 
-def embed_pairs(model: Transformer, batch: Batch, context: Context, contrast: Contrast) -> Pairs:
+def embed_pairs(pooler: Pooler, model: Learner, batch: Batch, key: Array | None) -> Pairs:
     """`batch.labels` has an entry for each pair that a row could hold."""
-    assert batch.source
-    assert batch.target
     numbers, vectors, hashes = jnp.arange(1, batch.labels.shape[-1] + 1), [], []
-    keys = split_key(context.dropout_key, 2)
-    for tokens, key in zip((batch.source, batch.target), keys, strict=True):
-        source, target = (tokens, None) if model.config.has_encoder else (None, tokens)
-        hidden = jnp.float32(model.final_states(source, target, replace(context, dropout_key=key)))
-        members = tokens.examples[:, None] == numbers[:, None]
-        vectors.append(_vectors(hidden, members, contrast.embedding))
-        hashes.append(_text_hashes(tokens, members))
+    for tokens, own_key in zip((batch.source, batch.target), split_key(key, 2), strict=True):
+        one = batch._replace(target=tokens)
+        members = one.last.examples[:, None] == numbers[:, None]
+        vectors.append(_vectors(jnp.float32(model.hidden_states(one, own_key)), members, pooler))
+        hashes.append(_text_hashes(one.last, members))
     sources, targets = (x.reshape(-1, x.shape[-1]) for x in vectors)
     present = (batch.labels != IGNORED).ravel()
     return Pairs(sources, targets, present, jnp.stack(hashes, -1).reshape(-1, 2))
 
 
-def totals(pairs: Pairs, temperature: float) -> Totals:
+def loss(pairs: Pairs, temperature: float) -> tuple[Array, Terms]:
     """Each source must pick its own target by cosine similarity (Henderson et al. 2017)."""
     scores = einsum("sw,tw->st", pairs.sources, pairs.targets) / temperature
     scores = jnp.where(pairs.negatives | jnp.eye(len(scores), dtype=bool), scores, -1e9)
     labels = jnp.where(pairs.present, jnp.arange(len(scores)), IGNORED)
     losses, correct = cross_entropy(scores, labels, 0.0)
-    return Totals(losses.sum(), *(x.sum(dtype=jnp.float32) for x in (correct, pairs.present)))
+    count = pairs.present.sum().clip(min=1)
+    return losses.sum() / count, {"accuracy": correct.sum() / count}
 
 
 def _vectors(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -16,8 +17,7 @@ from jaxbart.functional.dropout import split_key
 from jaxbart.layers.context import Context
 from jaxbart.layers.transformer import Transformer
 from jaxbart.training.run.history import STEP_METRICS
-from jaxbart.training.step import contrastive, losses
-from jaxbart.training.step.contrastive import Contrast, Pairs
+from jaxbart.training.step import losses
 from jaxbart.training.step.losses import Teacher, Terms, Totals, with_terms
 
 LossFunction = Callable[["Learner", Batch, Array], tuple[Float[Array, ""], Mapping[str, Any]]]
@@ -49,9 +49,12 @@ class Learner:
     label_smoothing: float = 0.0
     regression: bool = False
     teacher: Teacher | None = None
-    contrast: Contrast | None = None
+    objective: Any = None
     is_training: bool = True
+    reference_module: Transformer | None = None
     _has_used_own_loss: bool = field(init=False, default=False)
+    _is_in_objective: bool = field(init=False, default=False)
+    _metrics: Terms = field(init=False, default_factory=dict)  # The objective's.
     _terms: list[Terms] = field(init=False, default_factory=list)  # From inside loops.
 
     @property
@@ -64,6 +67,15 @@ class Learner:
         """The weights, as nested dictionaries and lists."""
         return self.module.params
 
+    @property
+    def reference(self) -> "Learner":
+        """The model as it was before the first step, frozen and without dropout."""
+        if self.reference_module is None:
+            raise JaxbartError(
+                "The run keeps no reference model; set the objective's uses_reference."
+            )
+        return Learner(self.reference_module, replace(self.context, remat=False), is_training=False)
+
     def hidden_states(
         self, batch: Batch, key: Array | None = None
     ) -> Float[Array, "rows length model"]:
@@ -74,9 +86,20 @@ class Learner:
             key: a random key, for dropout.
         """
         source, target = batch.source, batch.target
-        if self.contrast:  # The model's only stack reads the targets.
-            source, target = (target, None) if self.config.has_encoder else (None, target)
-        return self.module.final_states(source, target, self._context(key))
+        if not self.config.has_decoder:
+            source, target = batch.last, None
+        elif not self.config.has_encoder:
+            source = None
+        if target is None or target.ids.ndim == target.examples.ndim:
+            return self.module.final_states(source, target, self._context(key))
+        # Each of several targets gets a row of its own, but their source is encoded only once.
+        (rows, length, count), contexts = target.ids.shape, map(self._context, split_key(key, 2))
+        if source:
+            source = source._replace(ids=self.module.final_states(source, None, next(contexts)))
+        source, copies = jax.tree.map(lambda x: jnp.repeat(x, count, 0), (source, target))
+        target = copies._replace(ids=target.ids.swapaxes(1, 2).reshape(-1, length))
+        hidden = self.module.final_states(source, target, next(contexts), is_encoded=True)
+        return hidden.reshape(rows, count, length, -1).swapaxes(1, 2)
 
     def logits(self, batch: Batch, key: Array | None = None) -> Float[Array, "rows length out"]:
         """In float32, for each token of `batch.last`. They line up with `batch.labels`.
@@ -91,32 +114,43 @@ class Learner:
         hidden = self.module.pool(self.hidden_states(batch, body_key), batch.last)
         return self.module.logits(hidden, self._context(head_key)).astype(jnp.float32)
 
-    def embeddings(self, batch: Batch, key: Array | None = None) -> Pairs:
+    def token_log_probs(
+        self, batch: Batch, key: Array | None = None, temperature: float = 1.0
+    ) -> Float[Array, "rows length"]:
+        """The log-probability of each of `batch.labels`, and 0 where there is none.
+
+        Args:
+            batch: the batch that your loss was given.
+            key: a random key, for dropout.
+            temperature: divides the logits, as it does in sampling.
+        """
+        body_key, head_key = split_key(key, 2)
+        hidden, context = self.hidden_states(batch, body_key), self._context(head_key)
+        return losses.label_log_probs(self.module, hidden, batch.labels, context, temperature)
+
+    def example_log_probs(
+        self, batch: Batch, key: Array | None = None
+    ) -> Float[Array, "rows examples"]:
+        """Those summed over each example of each row. They line up with `extras["present"]`.
+
+        Args:
+            batch: the batch that your loss was given.
+            key: a random key, for dropout.
+        """
+        count = batch.extras.get("present", batch.labels).shape[1]
+        add_up = partial(jax.ops.segment_sum, num_segments=count + 1)
+        return jax.vmap(add_up)(self.token_log_probs(batch, key), batch.last.examples)[:, 1:]
+
+    def embeddings(self, batch: Batch, key: Array | None = None) -> Any:
         """For the task `embed`: a vector of length 1 for each source and for each target.
 
         Args:
             batch: the batch that your loss was given.
             key: a random key, for dropout.
         """
-        if not (contrast := self.contrast):
+        if not hasattr(self.objective, "embeddings"):
             raise JaxbartError("Only the task embed has embeddings; pool the hidden_states.")
-        if (count := contrast.parts) == 1:
-            return contrastive.embed_pairs(self.module, batch, self._context(key), contrast)
-
-        # Every text is a negative for all the others, so the loss cannot be split. The vectors are
-        # made part by part, and each part is computed again for its gradient (Gao et al. 2021).
-        @jax.checkpoint
-        def of_part(index: Array) -> tuple[Pairs, Terms]:
-            part = losses.part_of(batch, index, count)
-            context = self._context(None if key is None else jax.random.fold_in(key, index))
-            pairs, terms = with_terms(
-                lambda module: contrastive.embed_pairs(module, part, context, contrast), self.module
-            )
-            return pairs, losses.weighted(terms, pairs.present.sum() / (batch.labels >= 0).sum())
-
-        pairs, terms = lax.map(of_part, jnp.arange(count))
-        self._terms.append(jax.tree.map(jnp.sum, terms))
-        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), pairs)
+        return self.objective.embeddings(self, batch, key)
 
     def loss(self, batch: Batch, key: Array | None = None) -> Float[Array, ""]:
         """The task's own loss per label, with the run's label smoothing and teacher.
@@ -136,8 +170,11 @@ class Learner:
             key: a random key, for dropout.
         """
         self._has_used_own_loss = True
-        if self.contrast:
-            return contrastive.totals(self.embeddings(batch, key), self.contrast.temperature)
+        if self.objective and self.objective.has_own_loss and not self._is_in_objective:
+            self._is_in_objective = True  # So that its own calls of `loss` give the cross-entropy.
+            mean, self._metrics = _checked(self.objective.loss(self, batch, key))
+            self._is_in_objective, count = False, jnp.float32(self.objective.count(batch))
+            return Totals(mean * count, self._metrics.get("accuracy", 0) * count, count)
         return losses.totals(
             self.module,
             batch,
@@ -165,19 +202,45 @@ def run_with_terms[R](function: Callable[[Learner], R], model: Learner) -> tuple
     return result, terms
 
 
+def in_parts[R](
+    function: Callable[[Learner, Batch, Array | None], R],
+    model: Learner,
+    batch: Batch,
+    key: Array | None,
+    count: int,
+) -> R:
+    """`function` of `count` parts of a batch, joined, for a loss that needs all rows at once.
+
+    Each part is computed again for its gradient, which saves memory (Gao et al. 2021).
+    """
+    if count == 1:
+        return function(model, batch, key)
+
+    @jax.checkpoint
+    def of_part(index: Array) -> tuple[R, Terms]:
+        part = losses.part_of(batch, index, count)
+        own_key = None if key is None else jax.random.fold_in(key, index)
+        found, terms = run_with_terms(lambda model: function(model, part, own_key), model)
+        return found, losses.weighted(terms, (part.labels >= 0).sum() / (batch.labels >= 0).sum())
+
+    found, terms = lax.map(of_part, jnp.arange(count))
+    model._terms.append(jax.tree.map(jnp.sum, terms))
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), found)
+
+
 def loss_and_metrics(model: Learner, batch: Batch, key: Array, loss: LossFunction | None) -> Terms:
     """The whole `loss`, each auxiliary loss that is part of it, and the metrics of a `loss`."""
 
     def run(model: Learner) -> tuple[Array, Terms]:
         if loss is None:
-            return model.loss(batch, key), {}
+            return model.loss(batch, key), model._metrics
         found = _checked(loss(model, batch, key))
         if (model.label_smoothing or model.teacher) and not model._has_used_own_loss:
             raise JaxbartError(
                 "label_smoothing and a teacher's logits are part of model.loss, which your loss "
                 "does not call; call it, or leave them out."
             )
-        return found
+        return found[0], model._metrics | found[1]
 
     (value, metrics), terms = run_with_terms(run, model)
     for name in metrics.keys() & terms.keys():

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxbart.config import Config
-from jaxbart.engine.examples import IGNORED, Batch, Example, pad_examples, teacher_forced
+from jaxbart.engine.examples import IGNORED, Batch, Example, continued, pad_examples, teacher_forced
 from jaxbart.errors import JaxbartError, is_integer, is_list_of, require
 from jaxbart.functional.dropout import split_key
 from jaxbart.functional.params import Params
@@ -65,7 +66,7 @@ def seq2seq_batch(
         config: the architecture, against which the ids are checked.
         sources: the ids of each source, with its special tokens.
         targets: the ids of each target, with its special tokens.
-        start_token: the decoder's first input.
+        start_token: the decoder's first input. A decoder alone reads its source instead.
         shape: the rows, the source length and the target length to pad to. A step compiles once
             for each shape. By default it is the smallest that holds the examples.
 
@@ -83,6 +84,8 @@ def seq2seq_batch(
         )
         check_ids(np.zeros(max(shape[1:]), int), config, "The shape")
     rows, source, target = shape or needed
+    if not config.has_encoder:
+        return pad_examples(examples, rows, {"target": source + target - 1})
     return pad_examples(examples, rows, {"source": source, "target": target})
 
 
@@ -96,9 +99,11 @@ def seq2seq_examples(
         raise JaxbartError(
             f"Give one target for each source, not {len(targets)} for {len(sources)}."
         )
-    examples = [teacher_forced(*pair, start_token) for pair in zip(sources, targets, strict=True)]
+    join = partial(teacher_forced, start_token=start_token) if config.has_encoder else continued
+    examples = list(map(join, sources, targets))
     for index, example in enumerate(examples):
         for name, ids in example.items():
+            ids = ids if config.has_encoder else [x for x in ids if x != IGNORED]
             check_ids(np.asarray(ids), config, f"The {name} of example {index}")
     return examples
 
@@ -154,7 +159,10 @@ def totals(
 
     hidden = states(model, replace(context, dropout_key=body_key))
     taught = teacher and states(teacher.model, no_dropout)
-    chunks, head_context = _chunk_count(config, batch), replace(context, dropout_key=head_key)
+    chunks, head_context = (
+        _chunk_count(config, batch.labels, -1),
+        replace(context, dropout_key=head_key),
+    )
     if chunks > 1 and jax.eval_shape(
         lambda: with_terms(lambda x: x.logits(hidden, head_context), model)[1]
     ):
@@ -187,6 +195,23 @@ def totals(
         labels = in_chunks(batch.labels, axis, chunks, IGNORED)
         found = sum_over_chunks(loss_of, sliced[0], (labels, sliced[1]))
     return Totals(*found, count_labels(config, batch.labels))
+
+
+def label_log_probs(
+    model: Transformer, hidden: Array, labels: Array, context: Context, temperature: float
+) -> Array:
+    """For `[rows, length, ...]` labels. The logits are made a slice at a time, and made again."""
+
+    def of(model: Transformer, hidden: Array, labels: Array) -> Array:
+        logits = model.logits(hidden, context).astype(jnp.float32) / temperature
+        return -criteria.cross_entropy(logits, labels, 0.0)[0]
+
+    if (chunks := _chunk_count(model.config, labels, 1)) == 1:
+        return of(model, hidden, labels)
+    sliced = in_chunks(hidden, 1, chunks), in_chunks(labels, 1, chunks, IGNORED)
+    found = jax.lax.map(jax.checkpoint(lambda x: of(model.ignoring_sown(), *x)), sliced)
+    rows, length, *others = labels.shape
+    return jnp.moveaxis(found, 0, 1).reshape(rows, -1, *others)[:, :length]
 
 
 def loss(
@@ -244,9 +269,9 @@ def _are_real(labels: Array) -> bool:
     return bool(jnp.issubdtype(labels.dtype, jnp.floating))
 
 
-def _chunk_count(config: Config, batch: Batch) -> int:
+def _chunk_count(config: Config, labels: Array, axis: int) -> int:
     if not config.scores_tokens:
         return 1
-    length, logits = batch.labels.shape[-1], batch.labels.size * config.vocab_size
+    length, logits = labels.shape[axis], labels.size * config.vocab_size
     chunks = math.ceil(logits / (LOGITS_AT_ONCE * jax.device_count()))
     return math.ceil(length / math.ceil(length / chunks))  # So that none is wholly padding.

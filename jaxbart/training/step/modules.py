@@ -27,6 +27,7 @@ from jaxbart.training.step.freezing import (
     partition,
     trained_paths,
 )
+from jaxbart.training.step.learner import Learner
 
 SETTING = "the setting "
 _MODES = ("deterministic", "use_running_average")  # What `train()` and `eval()` set.
@@ -89,16 +90,10 @@ def require_stateless(module: Any, batch: Batch) -> None:
     """Refuse a module that a forward pass changes: each step would forget the change."""
 
     def watched(trained: ByPath, frozen: FrozenByPath, batch: Batch, key: Array) -> None:
-        copy, context = frozen.attach(trained, key).ignoring_sown(), Context(dropout_key=key)
+        copy = frozen.attach(trained, key).ignoring_sown()
         before = _arrays(nnx.state(copy, nnx.Not(nnx.RngState)))
-        config = copy.config
-        inputs = (
-            batch.source if config.has_encoder else None,
-            batch.target if config.has_decoder else None,
-        )
-        hidden = copy.final_states(*inputs, context)
-        if config.head != "none":
-            copy.logits(hidden, context)
+        model = Learner(copy, Context())
+        (model.hidden_states if copy.config.head == "none" else model.logits)(batch, key)
         for path, array in _arrays(nnx.state(copy, nnx.Not(nnx.RngState))).items():
             if array is not before.get(path):
                 raise JaxbartError(

@@ -166,7 +166,9 @@ def schedule_for(recipe: Recipe, config: Config, steps: int, first_steps: int) -
     warmup, peak = recipe.warmup_steps, recipe.learning_rate
     if warmup is None:
         warmup = min(first_steps // 10, _PAPERS_WARMUP)
-    if recipe.model:
+    if recipe.model and recipe.task in ("preference", "reward"):  # These only nudge a model.
+        peak = peak or (5e-5 if recipe.lora_rank else 5e-6)
+    elif recipe.model:
         peak = peak or (5e-4 if recipe.lora_rank else 5e-5)
     if recipe.schedule == "inverse-sqrt":
         return transformer_schedule(config.d_model, warmup, peak=peak)

@@ -13,8 +13,8 @@ from jaxbart.config import Config
 from jaxbart.engine.examples import Batch
 from jaxbart.errors import JaxbartError, require_choice
 from jaxbart.layers.context import Context
-from jaxbart.layers.transformer import as_model
-from jaxbart.training.step.contrastive import Contrast
+from jaxbart.layers.transformer import Transformer, as_model
+from jaxbart.training.run.history import validation_name
 from jaxbart.training.step.freezing import Frozen
 from jaxbart.training.step.learner import Learner, LossFunction, loss_and_metrics, run_with_terms
 from jaxbart.training.step.losses import Teacher, Terms, Totals, count_labels, part_of, weighted
@@ -59,6 +59,17 @@ def _context(precision: ComputePrecision, **fields: Any) -> Context:
     return Context(dtype=precision, **fields)
 
 
+def _attached(
+    trained: Any, frozen: Frozen | None, config: Config, key: Array | None = None
+) -> Transformer:
+    return as_model(trained if frozen is None else frozen.attach(trained, key), config)
+
+
+def _reference(first: Any, frozen: Frozen | None, config: Config) -> Transformer | None:
+    """It shares the frozen weights, so with LoRA it takes next to no memory."""
+    return None if first is None else _attached(first, frozen, config).for_inference()
+
+
 def train_step(
     state: TrainState,
     batch: Batch,
@@ -73,7 +84,8 @@ def train_step(
     remat: bool = False,
     regression: bool = False,
     loss: LossFunction | None = None,
-    contrast: Contrast | None = None,
+    objective: Any = None,
+    reference: Any = None,
 ) -> tuple[TrainState, Terms]:
     """One update. Returns the new state, with the batch's `loss`, `grad_norm` and `labels`.
 
@@ -93,7 +105,8 @@ def train_step(
         remat: compute each layer again for the gradient, to save memory.
         regression: the labels are real numbers, and the loss is the squared error.
         loss: `loss(model, batch, key)` returns the loss and a dictionary of metrics.
-        contrast: the batch holds pairs of texts, and the loss has in-batch negatives.
+        objective: an `Objective`, whose loss takes the place of the cross-entropy.
+        reference: what `state.params` were at first, for an objective that needs that.
 
     Examples:
         >>> params, optimizer = jaxbart.functional.init(tiny, jax.random.key(0)), adamw(0.01)
@@ -105,22 +118,22 @@ def train_step(
     """
     if len(batch.labels) % accumulate:
         raise JaxbartError(f"accumulate ({accumulate}) must divide the {len(batch.labels)} rows.")
-    labels = count_labels(config, batch.labels)
+    count = objective.count if objective else lambda batch: count_labels(config, batch.labels)
+    labels, has_dropout = count(batch), objective is None or objective.uses_dropout
+    first = _reference(reference, frozen, config)
     key = jax.random.fold_in(state.key, state.step)
 
     def measure(trained: Any, part: Batch, key: Array) -> tuple[Array, Terms]:
-        module = as_model(trained if frozen is None else frozen.attach(trained, key), config)
-        context = _context(precision, remat=remat)
-        model = Learner(module, context, label_smoothing, regression, teacher, contrast)
+        module = _attached(trained, frozen, config, key if has_dropout else None)
+        settings = (label_smoothing, regression, teacher, objective, has_dropout, first)
+        model = Learner(module, _context(precision, remat=remat), *settings)
         metrics = loss_and_metrics(model, part, key, loss)
         return metrics["loss"], metrics
 
     def add_part(sums: Any, index: Array) -> tuple[Any, Terms]:
         part = part_of(batch, index, accumulate)
         found = jax.grad(measure, has_aux=True)(state.params, part, jax.random.fold_in(key, index))
-        gradients, metrics = weighted(
-            found, count_labels(config, part.labels) / jnp.maximum(labels, 1)
-        )
+        gradients, metrics = weighted(found, count(part) / jnp.maximum(labels, 1))
         return optax.tree.add(sums, gradients), metrics
 
     if accumulate == 1:
@@ -181,7 +194,7 @@ def eval_step(
         >>> round(float(totals.loss / totals.labels), 1)
         2.7
     """
-    module = as_model(params if frozen is None else frozen.attach(params, None), config)
+    module = _attached(params, frozen, config)
     return Learner(module.ignoring_sown(), _context(precision), regression=regression).totals(batch)
 
 
@@ -189,22 +202,28 @@ def validation_step(
     params: Any,
     batch: Batch,
     frozen: Frozen | None,
+    reference: Any = None,
     *,
     config: Config,
     precision: ComputePrecision,
     regression: bool,
     loss: LossFunction | None,
-    contrast: Contrast | None = None,
+    objective: Any = None,
 ) -> Terms:
-    """`eval_step`, with the auxiliary losses and a user's `loss`, each summed over the labels."""
-    module = as_model(params if frozen is None else frozen.attach(params, None), config)
-    model = Learner(module, _context(precision), 0, regression, None, contrast, is_training=False)
-    found, means = run_with_terms(lambda model: model.totals(batch), model)
+    """The objective's loss and metrics, auxiliary losses and a user's `loss`, all as sums."""
+    module = _attached(params, frozen, config)
+    first = _reference(reference, frozen, config)
+    model = Learner(module, _context(precision), 0, regression, None, objective, False, first)
+    (found, own), means = run_with_terms(lambda model: (model.totals(batch), model._metrics), model)
     if loss:
         means |= loss_and_metrics(model, batch, jax.random.key(0), loss)
         means["custom_loss"] = means.pop("loss")
-    sums = {"loss": found.loss, "_correct": found.correct, "labels": found.labels}
-    return weighted(means, found.labels) | sums
+    means = {validation_name(name): x for name, x in means.items() if name not in own}
+    means |= {f"valid_{name}": x for name, x in own.items()}
+    sums = {"valid_loss": found.loss, "labels": found.labels}
+    if not (regression or (objective and objective.has_own_loss)):
+        sums["valid_accuracy"] = found.correct
+    return sums | weighted(means, found.labels)
 
 
 def predict_step(
@@ -216,8 +235,7 @@ def predict_step(
     precision: ComputePrecision = "float32",
 ) -> tuple[Array, Array, Array]:
     """For each token: its labels, the predicted ones in the same form, and its example's number."""
-    params = params if frozen is None else frozen.attach(params, None)
-    model, context = as_model(params, config).ignoring_sown(), _context(precision)
+    model, context = _attached(params, frozen, config).ignoring_sown(), _context(precision)
     hidden = model.final_states(batch.source, batch.target, context)
     logits = model.logits(model.pool(hidden, batch.last), context)
     predicted = logits > 0 if batch.labels.ndim == logits.ndim else logits.argmax(-1)
