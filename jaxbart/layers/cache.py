@@ -24,8 +24,8 @@ class Cache:
     Attributes:
         positions: of the new tokens.
         key_positions: of the tokens in the cache.
-        offset: the first cache position to write. None marks a first forward pass, in which the
-            cache holds only the new tokens, and which shows what the layers store.
+        offset: the first cache position to write. With None the cache grows by the new tokens. A
+            first forward pass so shows what the layers store.
         visible: the cache positions of each new token's past, and its own.
         live: false for padding, finished beams and unused drafts.
         entries: what all layers keep of each token, by name. A write replaces one.
@@ -67,6 +67,8 @@ class Cache:
             raise JaxbartError(f"A cache takes arrays [batch, ..., {rows}, width], not {shape}.")
         if self.offset is not None:
             new = write_slots(self.stored(self.entries, name), new, self.offset)
+        elif (earlier := self.entries.get(self.prefix + name)) is not None:
+            new = jax.tree.map(lambda *x: jnp.concatenate(x, -2), earlier, new)
         self.entries[self.prefix + name] = new
         return new
 

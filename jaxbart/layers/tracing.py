@@ -29,8 +29,7 @@ def call_with_shared_trace(block: Any, inputs: tuple[Any, ...], context: Context
 
 @jax.jit
 def _call(block: Any, inputs: tuple[Any, ...], context: Context) -> tuple[Array, Any]:
-    def run(block: Any, *inputs: Any) -> Array:
-        return block(*inputs, context=context)
+    def run(block: Any, inputs: tuple[Any, ...], context: Context) -> tuple[Array, Any]:
+        return block(*inputs, context=context), context.cache and context.cache.entries
 
-    output = (jax.checkpoint(run) if context.remat else run)(block, *inputs)
-    return output, context.cache and context.cache.entries
+    return (jax.checkpoint(run) if context.remat else run)(block, inputs, context)

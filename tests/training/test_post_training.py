@@ -18,11 +18,22 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import jaxbart
+from examples import recurrent
 from jaxbart import JaxbartError, training
-from jaxbart.engine.examples import IGNORED, pack_rows
+from jaxbart.engine.examples import (
+    IGNORED,
+    as_alternatives,
+    continued,
+    pack_rows,
+    pad_examples,
+    teacher_forced,
+)
+from jaxbart.layers.context import Context
+from jaxbart.layers.transformer import as_model
 from jaxbart.training import Recipe
 from jaxbart.training.objectives import objective_for
 from jaxbart.training.run.history import read_metrics
+from jaxbart.training.step import losses
 from jaxbart.training.trainer import Trainer
 from tests.support import FAMILIES, ROOT, family, reference, same_params, write_rows
 from tests.training.runs import signalling_at
@@ -61,7 +72,8 @@ def learnt_texts(objective, examples):
 
 
 @pytest.mark.parametrize("name", RECORDED)
-def test_the_loss_and_the_gradient_are_those_of_trl(name, tmp_path):
+def test_the_loss_and_the_gradient_are_those_of_trl(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(losses, "LOGITS_AT_ONCE", 40_000)  # As with a large vocabulary.
     case, model, sgd = RECORDED[name], family("llama"), optax.sgd(1.0)
     reward = {"reward": lambda *_: np.ravel(case["rewards"])} if "rewards" in case else {}
     settings = {"task": case["task"], **case.get("settings", {}), **reward}
@@ -69,7 +81,8 @@ def test_the_loss_and_the_gradient_are_those_of_trl(name, tmp_path):
     examples = [{name: np.atleast_1d(x) for name, x in each.items()} for each in examples]
     if reward:
         examples, _ = objective.rollout(examples, case["samples"])
-    batch = pack_rows([examples], {"target": 128, "present": 3}, examples[0])
+    lengths = {"target": 128, "present": 3} | ({"source": 32} if "source" in examples[0] else {})
+    batch = pack_rows([examples], lengths, examples[0])
     step = jax.jit(
         partial(training.train_step, config=model.config, optimizer=sgd, objective=objective)
     )
@@ -84,6 +97,27 @@ def test_the_loss_and_the_gradient_are_those_of_trl(name, tmp_path):
         )
         gradient = (before["weight"] - after["weight"])[0]
         assert_allclose(gradient, expected["first_row_of_gradient"], atol=2e-4)
+
+
+@pytest.mark.parametrize("kind", ["rotary", "windows", "recurrent"])
+def test_answers_that_share_a_prompt_score_as_they_do_alone(kind):
+    config = family("gpt2" if kind == "windows" else "qwen3").config
+    config = replace(config, decoder_windows=(3,)) if kind == "windows" else config
+    module = recurrent.build(config) if kind == "recurrent" else None
+    module = module or as_model(jaxbart.functional.init(config, jax.random.key(0)), config)
+    groups = [([5, 6, 7, 8], [[9, 10, 11], [12]]), ([13], [[14], [15, 16]])]
+    shared = [
+        as_alternatives([teacher_forced(x, y, x[-1]) for y in answers]) | {"present": [1]}
+        for x, answers in groups
+    ]
+    packed = pack_rows([shared], {"source": 8, "target": 8, "present": 2}, shared[0])
+    alone = pad_examples([continued(x, y) for x, each in groups for y in each], 4, {"target": 8})
+
+    @jax.jit
+    def scores(module, batch):
+        return training.Learner(module, Context(remat=True)).example_log_probs(batch)
+
+    assert_allclose(scores(module, packed).ravel(), scores(module, alone)[:, 0], rtol=1e-5)
 
 
 EACH = "{% for x in messages %}"

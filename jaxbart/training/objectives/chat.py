@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from jaxbart.engine.examples import Example
+from jaxbart.engine.examples import Example, continued, teacher_forced
 from jaxbart.errors import JaxbartError, blamed_on
 from jaxbart.files.records import Record, read_records
 from jaxbart.files.rows import Field, field_or_default, find_key, look_up
@@ -34,18 +34,19 @@ class Chat(Prompted):
 
     def examples_of(self, *values: Any) -> Iterator[Example]:
         """A decoder learns several turns at once, for as long as each prompt extends the last."""
-        joined: Any = None
-        for prompt, answer in self.turns(*values):
-            for turn in self.fitted_turns(prompt, [answer]):
-                example = self.example_of(turn)
-                if joined and not self.config.has_encoder:
-                    so_far = joined["target"] + joined["labels"][-1:]
-                    if turn.prompt[: len(so_far)] == so_far:
-                        example["labels"][: len(joined["labels"])] = joined["labels"]
-                        joined = None
-                yield from filter(None, [joined])
-                joined = example
-        yield from filter(None, [joined])
+        turns = (x for y in self.turns(*values) for x in self.fitted_turns(y.prompt, [y.answer]))
+        if self.config.has_encoder:
+            yield from (teacher_forced(*turn, self.settings.start_token) for turn in turns)
+            return
+        examples: list[Example] = []
+        so_far: list[int] = []
+        for prompt, answer in turns:
+            example = continued(prompt, answer)
+            if so_far and prompt[: len(so_far)] == so_far:
+                example["labels"][: len(so_far) - 1] = examples.pop()["labels"]
+            examples.append(example)
+            so_far = prompt + answer
+        yield from examples
 
 
 def _has_messages(rows: Iterator[Record], field: Field) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jaxtyping import Array
 
-from jaxbart.engine.examples import Batch, Example, as_alternatives
+from jaxbart.engine.examples import Batch, Example
 from jaxbart.errors import JaxbartError
 from jaxbart.training.objectives.prompts import Prompted
 from jaxbart.training.step.learner import Learner
@@ -26,7 +26,7 @@ class Preference(Prompted):
                 "chosen and rejected differ before their last answers; split the row."
             )
         if turns := self.fitted_turns(chosen.prompt, [chosen.answer, rejected.answer]):
-            yield as_alternatives(list(map(self.example_of, turns)))
+            yield self.alternatives(turns[0].prompt, [turn.answer for turn in turns])
 
     def count(self, batch: Batch) -> Array:
         return batch.extras["present"].sum()

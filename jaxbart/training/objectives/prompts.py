@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from jaxbart.decoding.options import as_ids
-from jaxbart.engine.examples import Example, continued, teacher_forced
+from jaxbart.engine.examples import Example, as_alternatives, teacher_forced
 from jaxbart.errors import JaxbartError, blamed_on, require
 from jaxbart.files.records import Record
 from jaxbart.files.rows import Field, field_or_default, find_key
@@ -71,10 +71,8 @@ class Prompted(Objective):
             )
             tokenizer = tokenizer.with_chat_template(_PLAIN_TEMPLATE)
         ends = as_ids(options.get("eos_token_id"))
-        if not model.settings.config.has_encoder and (end := tokenizer.end_of_turn) not in (
-            None,
-            *ends,
-        ):
+        end = None if model.settings.config.has_encoder else tokenizer.end_of_turn
+        if end not in (None, *ends):
             options = options | {"eos_token_id": [*ends, end]}
         return replace(
             model, tokenizer=tokenizer, settings=replace(model.settings, options=options)
@@ -83,9 +81,8 @@ class Prompted(Objective):
     def prompt_ids(self, prompt: Any, row: Mapping[str, Any]) -> list[int]:
         """The ids that `generate` reads for a text, or `chat` for messages."""
         if isinstance(prompt, str):
-            return self.tokenizer.wrap(
-                self.tokenizer.text_ids(self.recipe.source_prefix + prompt)
-            ).ids
+            ids = self.tokenizer.text_ids(self.recipe.source_prefix + prompt)
+            return self.tokenizer.wrap(ids).ids
         return self.tokenizer.chat_ids(self._messages(prompt, "user"), _variables(row))
 
     def turns(self, prompt: Any, answer: Any, row: Mapping[str, Any]) -> list[Turn]:
@@ -98,23 +95,18 @@ class Prompted(Objective):
             return [Turn(ids, [*continuation(self.tokenizer.text_ids, text, answer), self.ends[0]])]
         before = self._messages(prompt, "user") if prompt else []
         messages = self._messages(answer, "assistant")
+        # In many data sets the prompt is a text, which the answer's messages repeat.
         if messages[0]["role"] == "assistant" or not isinstance(prompt, str):
-            messages = (
-                before + messages
-            )  # Otherwise the answer repeats the prompt, as many sets do.
-        places = [
-            i
-            for i, x in enumerate(messages)
-            if x["role"] == "assistant" and i >= max(len(before), 1)
-        ]
+            messages = before + messages
+        later = range(max(len(before), 1), len(messages))
+        places = [place for place in later if messages[place]["role"] == "assistant"]
         if not places:
             raise JaxbartError("it has no answer of the assistant's; add one, or remove the row.")
         return [self._turn(messages[: place + 1], row) for place in places]
 
-    def example_of(self, turn: Turn) -> Example:
-        if self.config.has_encoder:
-            return teacher_forced(*turn, self.settings.start_token)
-        return continued(*turn)
+    def alternatives(self, prompt: list[int], answers: Sequence[list[int]]) -> Example:
+        start = self.settings.start_token if self.config.has_encoder else prompt[-1]
+        return as_alternatives([teacher_forced(prompt, answer, start) for answer in answers])
 
     def fitted_turns(
         self, prompt: list[int], answers: Sequence[list[int]], room: int = 0

@@ -13,16 +13,16 @@ from jaxtyping import Array
 
 from jaxbart.analysis import metrics
 from jaxbart.decoding import Options
-from jaxbart.engine.examples import IGNORED, Batch, Example, as_alternatives
+from jaxbart.engine.examples import IGNORED, Batch, Example
 from jaxbart.errors import JaxbartError, is_number
 from jaxbart.files.records import label_name
 from jaxbart.files.rows import look_up
 from jaxbart.hub.module_file import OwnFunction
 from jaxbart.training.data import pipeline
-from jaxbart.training.objectives.prompts import Prompted, Turn, texts_in
+from jaxbart.training.objectives.prompts import Prompted, texts_in
 from jaxbart.training.recipe import BUILT_IN_REWARDS, Recipe
 from jaxbart.training.step.learner import Learner
-from jaxbart.training.step.losses import Terms
+from jaxbart.training.step.losses import Terms, sum_over_labels
 
 _NEW_TOKENS = 128
 _REFERENCE_FIELDS = ("completion", "target", "reference", "chosen")
@@ -40,14 +40,10 @@ class Reward(Prompted):
     def batch_shape(
         cls, recipe: Recipe, sources: Sequence[pipeline.Source]
     ) -> pipeline.PackedShape:
-        """A row for each prompt. The tokens of a batch are those of all its samples."""
-        shape, means = super().batch_shape(recipe, sources), pipeline.mean_lengths(sources)
-        written = recipe.num_generations * (
-            means["target"] + (recipe.max_new_tokens or _NEW_TOKENS)
-        )
-        return replace(
-            shape, rows=max(round(recipe.batch_tokens / max(written, means.get("source", 0))), 1)
-        )
+        """A row for each prompt. Its tokens and those of all its samples count."""
+        written = recipe.num_generations * (recipe.max_new_tokens or _NEW_TOKENS)
+        rows = recipe.batch_tokens / (pipeline.mean_lengths(sources)["source"] + written)
+        return replace(super().batch_shape(recipe, sources), rows=max(round(rows), 1))
 
     @cached_property
     def new_tokens(self) -> int:
@@ -64,10 +60,9 @@ class Reward(Prompted):
         self._function  # noqa: B018  A wrong name is refused before the first step.
         references = self._references(row) if self.recipe.reward in BUILT_IN_REWARDS else None
         stored = json.dumps([row, references], default=str).encode()
+        as_ids = np.frombuffer(stored + b" " * (-len(stored) % 4), "<i4")  # As a corpus holds it.
         for turn in self.fitted_turns(self.prompt_ids(prompt, row), [[IGNORED]], self.new_tokens):
-            yield self.example_of(turn) | {
-                "_row": np.frombuffer(stored + b" " * (-len(stored) % 4), "<i4")
-            }
+            yield self.alternatives(turn.prompt, [turn.answer]) | {"_row": as_ids}
 
     def question(self, *values: Any) -> tuple[list[int], list[str]]:
         return self.prompt_ids(*values), self._references(values[1])
@@ -75,12 +70,15 @@ class Reward(Prompted):
     @cached_property
     def sampling(self) -> Options:
         """The model's own distribution, whatever its decoding defaults are."""
-        given = self.settings.options
+        start, first = 0, None
+        if self.config.has_encoder:
+            start, first = (
+                self.settings.start_token,
+                self.settings.options.get("forced_bos_token_id"),
+            )
         return Options(
-            decoder_start_token_id=self.settings.start_token if self.config.has_encoder else 0,
-            forced_bos_token_id=given.get("forced_bos_token_id")
-            if self.config.has_encoder
-            else None,
+            decoder_start_token_id=start,
+            forced_bos_token_id=first,
             eos_token_id=self.ends,
             do_sample=True,
             temperature=self.recipe.temperature,
@@ -93,22 +91,16 @@ class Reward(Prompted):
     ) -> tuple[list[Example], dict[str, float]]:
         tokenizer = self.tokenizer if self.config.has_encoder else self.tokenizer.continuing()
         answers = [ids for group in samples for ids in group]
-        have_ended = [ids[-1] in self.ends for ids in answers]
-        texts = [
-            tokenizer.decode(x[: len(x) - ends])
-            for x, ends in zip(answers, have_ended, strict=True)
-        ]
+        texts = [tokenizer.decode(x[:-1] if x[-1] in self.ends else x) for x in answers]
         stored = [json.loads(x["_row"].tobytes()) for x in examples for _ in samples[0]]
-        rewards = self._rewards(texts, *map(list, zip(*stored, strict=True))).reshape(
-            len(examples), -1
-        )
+        rows, references = map(list, zip(*stored, strict=True))
+        rewards = self._rewards(texts, rows, references).reshape(len(examples), -1)
         spread = rewards.std(-1, ddof=1, keepdims=True)
         advantages = (rewards - rewards.mean(-1, keepdims=True)) / (spread + 1e-4)
 
         learnt = []
         for example, group, own in zip(examples, samples, advantages, strict=True):
-            prompt = example["source" if self.config.has_encoder else "target"].tolist()
-            each = as_alternatives([self.example_of(Turn(prompt, ids)) for ids in group])
+            each = self.alternatives(example["source"].tolist(), group)
             if self.sampling.forced_bos_token_id is not None:  # The model did not choose it.
                 each["labels"][0] = IGNORED
             learnt.append(each | {"advantages": np.tile(np.float32(own), (len(each["labels"]), 1))})
@@ -116,20 +108,26 @@ class Reward(Prompted):
             "reward": rewards.mean(),
             "equal_rewards": (np.ptp(rewards, -1) == 0).mean(),  # Such a group teaches nothing.
             "answer_length": float(np.mean(list(map(len, answers)))),
-            "unfinished": 1 - float(np.mean(have_ended)),
+            "unfinished": float(np.mean([ids[-1] not in self.ends for ids in answers])),
         }
 
     def loss(self, model: Learner, batch: Batch, key: Array | None) -> tuple[Array, Terms]:
         """Each batch is sampled anew, so the ratio of probabilities is 1, and is never clipped."""
-        log_probs = model.token_log_probs(batch, key, self.recipe.temperature)
-        ratios = jnp.exp(log_probs - jax.lax.stop_gradient(log_probs))
+        beta, temperature = self.recipe.beta or 0, self.recipe.temperature
+
+        def of_tokens(log_probs: Array, shares: Array, advantages: Array, *first: Array) -> Any:
+            weights = shares * jnp.exp(log_probs - jax.lax.stop_gradient(log_probs))
+            gaps = first[0] - log_probs if first else 0.0
+            divergence = weights * (jnp.exp(gaps) - gaps - 1)
+            return beta * divergence - weights * advantages, divergence
+
         shares = (batch.labels != IGNORED) / self.count(batch).clip(min=1)
-        loss = -(shares * ratios * batch.extras["advantages"]).sum()
-        if not self.recipe.beta:
-            return loss, {}
-        gaps = model.reference.token_log_probs(batch, None, self.recipe.temperature) - log_probs
-        divergence = (shares * ratios * (jnp.exp(gaps) - gaps - 1)).sum()
-        return loss + self.recipe.beta * divergence, {"kl": divergence}
+        first = [model.reference.token_log_probs(batch, None, temperature)] if beta else []
+        arrays, hidden = [shares, batch.extras["advantages"], *first], model.hidden_states(batch)
+        loss, divergence = sum_over_labels(
+            of_tokens, arrays, model.module, hidden, batch.labels, model.context, temperature
+        )
+        return loss, {"kl": divergence} if beta else {}
 
     @cached_property
     def _function(self) -> Callable[..., Any] | None:
@@ -172,12 +170,9 @@ class Reward(Prompted):
             except KeyError:
                 continue
             listed = value if isinstance(value, list) else [value or ""]
-            texts = (
-                texts_in(value, "assistant")[-1:]
-                if listed and isinstance(listed[0], dict)
-                else listed
-            )
-            if references := list(filter(None, map(label_name, texts))):
+            if listed and isinstance(listed[0], dict):
+                listed = texts_in(value, "assistant")[-1:]
+            if references := list(filter(None, map(label_name, listed))):
                 return references
         raise JaxbartError(
             "it has no text to compare an answer with; give it a completion, or name that column "

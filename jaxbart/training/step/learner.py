@@ -17,7 +17,7 @@ from jaxbart.functional.dropout import split_key
 from jaxbart.layers.context import Context
 from jaxbart.layers.transformer import Transformer
 from jaxbart.training.run.history import STEP_METRICS
-from jaxbart.training.step import losses
+from jaxbart.training.step import alternatives, losses
 from jaxbart.training.step.losses import Teacher, Terms, Totals, with_terms
 
 LossFunction = Callable[["Learner", Batch, Array], tuple[Float[Array, ""], Mapping[str, Any]]]
@@ -86,20 +86,13 @@ class Learner:
             key: a random key, for dropout.
         """
         source, target = batch.source, batch.target
+        if source and target and target.ids.ndim > target.examples.ndim:
+            return alternatives.final_states(self.module, source, target, self._context(key))
         if not self.config.has_decoder:
             source, target = batch.last, None
         elif not self.config.has_encoder:
             source = None
-        if target is None or target.ids.ndim == target.examples.ndim:
-            return self.module.final_states(source, target, self._context(key))
-        # Each of several targets gets a row of its own, but their source is encoded only once.
-        (rows, length, count), contexts = target.ids.shape, map(self._context, split_key(key, 2))
-        if source:
-            source = source._replace(ids=self.module.final_states(source, None, next(contexts)))
-        source, copies = jax.tree.map(lambda x: jnp.repeat(x, count, 0), (source, target))
-        target = copies._replace(ids=target.ids.swapaxes(1, 2).reshape(-1, length))
-        hidden = self.module.final_states(source, target, next(contexts), is_encoded=True)
-        return hidden.reshape(rows, count, length, -1).swapaxes(1, 2)
+        return self.module.final_states(source, target, self._context(key))
 
     def logits(self, batch: Batch, key: Array | None = None) -> Float[Array, "rows length out"]:
         """In float32, for each token of `batch.last`. They line up with `batch.labels`.

@@ -201,17 +201,46 @@ def label_log_probs(
     model: Transformer, hidden: Array, labels: Array, context: Context, temperature: float
 ) -> Array:
     """For `[rows, length, ...]` labels. The logits are made a slice at a time, and made again."""
-
-    def of(model: Transformer, hidden: Array, labels: Array) -> Array:
-        logits = model.logits(hidden, context).astype(jnp.float32) / temperature
-        return -criteria.cross_entropy(logits, labels, 0.0)[0]
-
+    of = partial(_log_probs, context, temperature)
     if (chunks := _chunk_count(model.config, labels, 1)) == 1:
         return of(model, hidden, labels)
     sliced = in_chunks(hidden, 1, chunks), in_chunks(labels, 1, chunks, IGNORED)
     found = jax.lax.map(jax.checkpoint(lambda x: of(model.ignoring_sown(), *x)), sliced)
     rows, length, *others = labels.shape
     return jnp.moveaxis(found, 0, 1).reshape(rows, -1, *others)[:, :length]
+
+
+def sum_over_labels(
+    function: Callable[..., tuple[Array, Array]],
+    arrays: Sequence[Array],
+    model: Transformer,
+    hidden: Array,
+    labels: Array,
+    context: Context,
+    temperature: float,
+) -> tuple[Array, Array]:
+    """The sums of `function(label_log_probs, *arrays)`: a loss, and a number with no gradient.
+
+    Since the loss is of each label alone, the logits are made only once.
+    """
+    chunks = _chunk_count(model.config, labels, 1)
+
+    def of_slice(hidden: Array, targets: Any) -> tuple[Array, Array]:
+        own = model if chunks == 1 else model.ignoring_sown()
+        found = function(_log_probs(context, temperature, own, hidden, targets[0]), *targets[1:])
+        return found[0].sum(), found[1].sum()
+
+    if chunks == 1:
+        return of_slice(hidden, (labels, *arrays))
+    targets = in_chunks(labels, 1, chunks, IGNORED), *(in_chunks(x, 1, chunks) for x in arrays)
+    return sum_over_chunks(of_slice, in_chunks(hidden, 1, chunks), targets)
+
+
+def _log_probs(
+    context: Context, temperature: float, model: Transformer, hidden: Array, labels: Array
+) -> Array:
+    logits = model.logits(hidden, context).astype(jnp.float32) / temperature
+    return -criteria.cross_entropy(logits, labels, 0.0)[0]
 
 
 def loss(
