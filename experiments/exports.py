@@ -3,7 +3,7 @@
 python -m experiments.exports [PEERS_PYTHON [NAME ...]]
 
 The models are tiny and random: each family with each of its heads, and each preset with a
-vocabulary learnt from scratch.
+vocabulary learnt from scratch. PEFT also loads an adapter for each family.
 """
 
 import json
@@ -25,6 +25,7 @@ from benchmarks.peers import ROOT
 from benchmarks.report import report
 from jaxbart.config import Config, Head
 from jaxbart.functional.params import parameter_shapes
+from jaxbart.hub.adapter_export import write_adapter
 from jaxbart.hub.checkpoint import Checkpoint, read_checkpoint, require_tokenizer, write_checkpoint
 from jaxbart.hub.export import for_transformers
 from jaxbart.hub.families import family_that_holds
@@ -71,6 +72,23 @@ def with_head(start: Checkpoint, head: Head) -> Checkpoint:
     return replace(start, params=params, settings=replace(start.settings, config=config))
 
 
+def with_adapter(model: Checkpoint, base: Path, folder: Path) -> Checkpoint:
+    """The model with a random update to each layer's matrices, which is written to `folder`."""
+    random, updates = np.random.default_rng(1), {}
+
+    def updated(path: Any, weight: np.ndarray) -> np.ndarray:
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        if not (".layers." in name and name.endswith(".weight") and weight.ndim == 2):
+            return weight
+        up, down = (random.normal(0, 0.3, (x, 2)).astype(np.float32) for x in weight.shape)
+        updates[name] = [(up, down.T)]
+        return weight + up @ down.T
+
+    merged = replace(model, params=jax.tree.map_with_path(updated, model.params))
+    write_adapter(folder, model, updates, str(base), None)
+    return merged
+
+
 def answers(folder: Path) -> list[dict[str, Any]]:
     """What the model computes before it is exported."""
     checkpoint, module = read_checkpoint(folder), jaxbart.load(folder).module
@@ -104,6 +122,11 @@ def main() -> None:
                 ours[name] = answers(own)
                 last_ids = [found["last_ids"] for found in ours[name]]
                 requests[name] = {"folder": str(exported), "inputs": INPUTS, "last_ids": last_ids}
+                if head == heads[0] and start_name in FAMILY_FIXTURES:
+                    adapter, merged = own.with_name("adapter"), own.with_name("merged")
+                    write_checkpoint(merged, with_adapter(model, exported, adapter))
+                    ours[f"{name}, adapter"] = answers(merged)
+                    requests[f"{name}, adapter"] = requests[name] | {"adapter": str(adapter)}
         command = [str(python), "-m", "experiments.exports_peer"]
         output = subprocess.check_output(command, input=json.dumps(requests), text=True, cwd=ROOT)
     table: dict[str, dict[str, Any]] = {"same ids": {}, "largest difference": {}, "agrees": {}}

@@ -4,19 +4,23 @@ import json
 import sys
 from typing import Any
 
+import peft
 import torch
 import transformers
 
 
-def answers(folder: str, inputs: list[list[str]], last_ids: list[Any]) -> list[dict[str, Any]]:
+def answers(
+    folder: str, inputs: list[list[str]], last_ids: list[Any], adapter: str | None = None
+) -> list[dict[str, Any]]:
     [architecture] = transformers.AutoConfig.from_pretrained(folder).architectures or []
     model = getattr(transformers, architecture).from_pretrained(folder).eval()
-    tokenizer, found = transformers.AutoTokenizer.from_pretrained(folder), []
+    network = peft.PeftModel.from_pretrained(model, adapter).eval() if adapter else model
+    tokenizer, found = transformers.AutoTokenizer.from_pretrained(adapter or folder), []
     for texts, target in zip(inputs, last_ids, strict=True):
         encoded = dict(tokenizer(*texts, return_tensors="pt"))
         if model.config.is_encoder_decoder and model.can_generate():
             encoded["decoder_input_ids"] = torch.tensor(target)
-        output = model(**encoded)
+        output = network(**encoded)
         if "start_logits" in output:
             logits = torch.stack([output.start_logits, output.end_logits], -1)
         else:

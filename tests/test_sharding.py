@@ -16,10 +16,9 @@ from jaxbart.functional.params import parameter_shapes
 from jaxbart.layers.attention import split_fused
 from jaxbart.layers.head_order import HeadOrder
 from jaxbart.sharding import Layout, lay_out
-from tests.support import python, same_params
+from tests.support import FOUR_DEVICES, python, same_params
 
 CONFIG = jaxbart.Config(encoder_layers=1, decoder_layers=1)
-FOUR_DEVICES = {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
 EXPAND = "encoder.layers.0.feed_forward.expand.weight"
 
 

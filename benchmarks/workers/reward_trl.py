@@ -24,8 +24,8 @@ def main(model: str, rows: list[Any], prompts: int, steps: int, **settings: Any)
             input()
             self.began = time.perf_counter()
 
-        def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
-            length = logs.get("completions/mean_length")
+        def on_log(self, *_: Any, **given: Any) -> None:
+            length = given["logs"].get("completions/mean_length")
             print(json.dumps([time.perf_counter() - self.began, length]), flush=True)
 
     with tempfile.TemporaryDirectory() as folder:

@@ -47,6 +47,7 @@ def write_adapter(
         name, spare = f"base_model.model.{module}", (0, rank - len(down))
         tensors[f"{name}.lora_A.weight"] = np.pad(down, (spare, (0, 0)))
         tensors[f"{name}.lora_B.weight"] = np.pad(up, ((0, 0), spare))
+    tensors = jax.tree.map(np.ascontiguousarray, tensors)  # safetensors ignores strides.
     task = "SEQ_2_SEQ_LM" if config.has_encoder else "CAUSAL_LM"
     settings: dict[str, Any] = {
         "peft_type": "LORA",

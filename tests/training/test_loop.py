@@ -19,10 +19,17 @@ from jaxbart.training import Recipe, train
 from jaxbart.training.run.folder import Run
 from jaxbart.training.run.result import trained_model
 from jaxbart.training.trainer import Trainer
-from tests.support import FAMILIES, FIXTURES, ROOT, family, python, same_params, write_rows
+from tests.support import (
+    FAMILIES,
+    FIXTURES,
+    FOUR_DEVICES,
+    ROOT,
+    family,
+    python,
+    same_params,
+    write_rows,
+)
 from tests.training.runs import TEXTS, command, metrics, recipe, signalling_at
-
-FOUR_DEVICES = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
 
 
 @pytest.fixture(scope="module")

@@ -35,7 +35,16 @@ from jaxbart.training.objectives import objective_for
 from jaxbart.training.run.history import read_metrics
 from jaxbart.training.step import losses
 from jaxbart.training.trainer import Trainer
-from tests.support import FAMILIES, ROOT, family, reference, same_params, write_rows
+from tests.support import (
+    FAMILIES,
+    FOUR_DEVICES,
+    ROOT,
+    family,
+    python,
+    reference,
+    same_params,
+    write_rows,
+)
 from tests.training.runs import signalling_at
 
 RECORDED = reference("post-training.json")
@@ -273,8 +282,8 @@ REWARDS = """
 def has_letter(texts, rows):
     return [text.count(row["letter"]) for text, row in zip(texts, rows)]
 
-def fails(texts, rows):
-    return 1 / 0
+def length(texts, rows):
+    return [len(text) for text in texts]
 """
 
 
@@ -291,6 +300,25 @@ def test_a_reward_rises_and_the_run_resumes_exactly(model, tmp_path, monkeypatch
         else read_metrics(training.train(asked).parent)
     )
     assert last["valid_reward"] == -last["valid_loss"] > first["reward"] + 1
+
+
+def test_four_devices_sample_and_learn_as_one_does(tmp_path):
+    (tmp_path / "rewards.py").write_text(REWARDS)
+    reward = f"{tmp_path}/rewards.py:length"
+    settings = {"task": "reward", "reward": reward, "beta": 0.1, "lora_rank": 2, "steps": 2}
+    settings |= {"max_new_tokens": 4, "num_generations": 4, "learning_rate": 0.02}
+    asked = recipe(tmp_path, PAIRS[:1], **settings)
+    flags = [f"--{name.replace('_', '-')}={x}" for name, x in settings.items()]
+    flags += [f"--model={asked.model}", f"--train={asked.train[0]}", f"--out={tmp_path}/four"]
+    flags += ["--batch-tokens=96", "--sharding=tensor", "--tensor-devices=2"]
+    run = python("-m", "jaxbart", "train", *flags, env=FOUR_DEVICES)
+    assert run.returncode == 0, run.stderr
+    one, four = (
+        list(read_metrics(x))[-1] for x in (training.train(asked).parent, tmp_path / "four")
+    )
+    assert one["kl"] > 0
+    for name in ("reward", "kl", "grad_norm"):
+        assert four[name] == pytest.approx(one[name], rel=0.01)
 
 
 def test_a_failing_reward_is_named_and_leaves_the_checkpoints_to_resume_from(tmp_path):
