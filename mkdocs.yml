@@ -38,7 +38,7 @@ nav:
   - tour.md
   - Run a model: [usage.md, tasks.md, documents.md, chat.md, decoding.md, structured.md, serving.md]
   - Load your own: [families.md, checkpoints.md, tokenizers.md]
-  - Train one: [training.md, experiments.md]
+  - Train one: [training.md, post-training.md, experiments.md]
   - Write JAX with it: [blocks.md, from-flax.md]
   - Make it fast: [performance.md, bench.md, kernels.md, accelerators.md]
   - Reference:
