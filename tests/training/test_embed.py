@@ -25,7 +25,6 @@ from jaxbart.training.objectives.pairs import Embed
 from jaxbart.training.own_code import OwnCode
 from jaxbart.training.run.history import read_metrics
 from jaxbart.training.run.prepared import Prepared
-from jaxbart.training.step import contrastive
 from tests.support import FAMILIES, write_rows
 from tests.training.runs import recipe
 
@@ -67,7 +66,9 @@ def test_packed_texts_get_the_vectors_of_embed_and_repeated_texts_are_no_negativ
     @jax.jit
     def mean_loss(params):
         learner = training.Learner(as_model(params, model.config), Context())
-        return contrastive.loss(contrastive.embed_pairs(steps, learner, batch, None), 0.05)[0]
+        asked = training.Recipe(task="embed", model="a", train="a", out="a")
+        settings = replace(start.settings, embedding=steps)
+        return Embed(asked, settings, start.tokenizer).loss(learner, batch, None)[0]
 
     assert_allclose(mean_loss(start.params), expected / 6, rtol=1e-4)
 
