@@ -3,6 +3,7 @@
 A `Setting` declares one once: for editors, the checks, the task's docstring and its flag.
 """
 
+import functools
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -166,6 +167,7 @@ class ScoreArguments(_Task, Languages, total=False):
     batch_size: Annotated[int, Setting(4, _BATCH_SIZE)]
 
 
+@functools.cache
 def declared(arguments: Any) -> dict[str, tuple[Any, ...]]:
     """The type and the `Setting` of each argument that has one."""
     found = arguments.__annotations__.items()
@@ -182,6 +184,8 @@ def with_defaults[Arguments](arguments: type[Arguments], given: Mapping[str, Any
     settings: Any = dict.fromkeys(known)
     for name, (kind, setting) in declared(arguments).items():
         value = settings[name] = given.get(name, setting.default)
+        if value is setting.default:
+            continue
         kind = get_args(kind)[0] if type(None) in get_args(kind) and value is not None else kind
         if get_origin(kind) is Literal:
             require_choice(name, value, get_args(kind))
