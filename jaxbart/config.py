@@ -1,5 +1,6 @@
 """A model's architecture. Families differ only in these fields."""
 
+import math
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, get_args, get_origin
 
@@ -35,6 +36,8 @@ Side = Literal["encoder", "decoder"]
 
 DROPOUTS = ("dropout", "attention_dropout", "activation_dropout")
 MOST_LABELS = 2**16
+CONVOLUTION_WIDTH = 3  # The frames that each convolution of a front end reads.
+SAMPLE_RATE, FRAME_STEP = 16_000, 160  # Of speech: samples in a second, and from frame to frame.
 _SIZE_RANGES = {
     "vocab_size": (1, 2**22),
     "d_model": (1, 2**16),
@@ -47,6 +50,9 @@ _SIZE_RANGES = {
     "encoder_ffn_dim": (1, 2**18),
     "decoder_ffn_dim": (1, 2**18),
     "max_position_embeddings": (1, 2**20),
+    "encoder_width": (0, 2**16),
+    "encoder_max_positions": (0, 2**20),
+    "source_features": (0, 2**16),
     "head_width": (0, 2**12),
     "type_vocab_size": (0, 1024),
     "relative_buckets": (4, 2**12),
@@ -73,6 +79,9 @@ class StackShape:
     key_value_heads: int
     head_width: int
     hidden: int
+    width: int
+    max_positions: int
+    positions: Positions
 
     @property
     def cached_per_token(self) -> int:
@@ -104,6 +113,13 @@ class Config:
     encoder_ffn_dim: int = 4096
     decoder_ffn_dim: int = 4096
     head_width: int = 0  # 0 is d_model / heads.
+
+    # By default the encoder has the d_model and the positions below, as the decoder does.
+    encoder_width: int = 0
+    encoder_max_positions: int = 0
+    encoder_position_type: Literal["same", Positions] = "same"
+    source_features: int = 0  # If not 0, a source is frames of this many numbers, and not tokens.
+    source_strides: tuple[int, ...] = ()  # Of convolutions over them. With none, each is projected.
 
     max_position_embeddings: int = 1024
     position_embedding_type: Positions = "learned"
@@ -159,7 +175,7 @@ class Config:
 
     def __post_init__(self) -> None:
         self._check_values()
-        for name in ("labels", *_WINDOWS):
+        for name in ("labels", "source_strides", *_WINDOWS):
             object.__setattr__(self, name, tuple(getattr(self, name)))
         self._check_combinations()
         self._check_dependent_fields()
@@ -200,6 +216,16 @@ class Config:
         """Whether the head gives logits over the vocabulary."""
         return self.head in ("language", "masked-language")
 
+    @property
+    def frames_per_position(self) -> int:
+        """How many of a source's frames make one position of the encoder."""
+        return math.prod(self.source_strides)
+
+    @property
+    def most_frames(self) -> int:
+        """The maximum length of a source that is frames."""
+        return self.frames_per_position * self.stack("encoder").max_positions
+
     def stack(self, side: Side) -> StackShape:
         """The sizes of one stack, with defaults filled in.
 
@@ -208,8 +234,16 @@ class Config:
         """
         names = ("layers", "attention_heads", "key_value_heads", "ffn_dim")
         layers, heads, shared, hidden = (getattr(self, f"{side}_{name}") for name in names)
-        head_width = self.head_width or self.d_model // heads
-        return StackShape(layers, heads, shared or heads, head_width, hidden)
+        width, length, kind = (
+            self.d_model,
+            self.max_position_embeddings,
+            self.position_embedding_type,
+        )
+        if side == "encoder":
+            width, length = self.encoder_width or width, self.encoder_max_positions or length
+            kind = kind if self.encoder_position_type == "same" else self.encoder_position_type
+        head_width = self.head_width or width // heads
+        return StackShape(layers, heads, shared or heads, head_width, hidden, width, length, kind)
 
     def window(self, side: Side, layer: int) -> int:
         """A layer's sliding window: its tokens see those fewer positions away. 0 means no limit.
@@ -236,6 +270,9 @@ class Config:
         for name in _WINDOWS:
             are_sizes = is_list_of(getattr(self, name), lambda x: is_integer(x) and 0 <= x <= 2**20)
             require(are_sizes, name, getattr(self, name), "a list of sizes, such as [128, 0]")
+        are_strides = is_list_of(self.source_strides, lambda x: is_integer(x) and 1 <= x <= 3)
+        are_strides = are_strides and len(self.source_strides) <= 9
+        require(are_strides, "source_strides", self.source_strides, "up to 9 numbers from 1 to 3")
         for field in fields(self):
             value = getattr(self, field.name)
             if field.type is bool:
@@ -252,9 +289,10 @@ class Config:
             raise JaxbartError("encoder_layers and decoder_layers are both 0; raise one of them.")
         for side in self.sides:
             shape = self.stack(side)
-            if not self.head_width and self.d_model % shape.heads:
+            if not self.head_width and shape.width % shape.heads:
+                name = "d_model" if shape.width == self.d_model else "encoder_width"
                 raise JaxbartError(
-                    f"d_model ({self.d_model}) must be a multiple of {side}_attention_heads "
+                    f"{name} ({shape.width}) must be a multiple of {side}_attention_heads "
                     f"({shape.heads}); change one of them."
                 )
             if shape.heads % shape.key_value_heads:
@@ -262,7 +300,7 @@ class Config:
                     f"{side}_attention_heads ({shape.heads}) must be a multiple of "
                     f"{side}_key_value_heads ({shape.key_value_heads}); change one of them."
                 )
-            if self.position_embedding_type == "rotary":
+            if shape.positions == "rotary":
                 is_even = shape.head_width % 2 == 0
                 require(is_even, "With rotary positions, head_width", shape.head_width, "even")
         if self.scores_tokens and self.has_decoder != (self.head == "language"):
@@ -282,9 +320,16 @@ class Config:
 
     def _check_dependent_fields(self) -> None:
         """Refuse a field that would have no effect, given the others."""
-        positions, scaling = self.position_embedding_type, self.rotary_scaling
-        is_rotary, has_ramp = positions == "rotary", scaling in ("llama3", "yarn")
+        positions, scaling = (
+            " ".join(self.stack(x).positions for x in self.sides),
+            self.rotary_scaling,
+        )
+        is_rotary, has_ramp = "rotary" in positions, scaling in ("llama3", "yarn")
+        may_differ = self.has_encoder and (self.has_decoder or self.head == "none")
+        own = ("encoder_width", "encoder_max_positions", "encoder_position_type", "source_features")
         needs = {
+            **dict.fromkeys(own, (may_differ, "an encoder that has a decoder, or no head")),
+            "source_strides": (self.source_features > 0, "source_features"),
             "relative_bias_per_layer": ("relative" in positions, "relative positions"),
             "rotary_base": (is_rotary, "rotary positions"),
             "rotary_window_base": (is_rotary, "rotary positions"),

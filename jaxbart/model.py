@@ -14,7 +14,7 @@ from jaxtyping import Bool, Float, Int
 from jaxbart.analysis.trace import Trace, trace
 from jaxbart.config import Config
 from jaxbart.decoding import Options
-from jaxbart.errors import JaxbartError, require, require_choice, require_integer
+from jaxbart.errors import JaxbartError, is_integer, require, require_choice, require_integer
 from jaxbart.functional import init
 from jaxbart.functional.params import Params
 from jaxbart.hub.checkpoint import Checkpoint
@@ -40,10 +40,12 @@ from jaxbart.tasks.generating.dispatch import (
 from jaxbart.tasks.generating.options import options_for
 from jaxbart.tasks.generating.results import Result
 from jaxbart.tasks.score import Likelihood, Scorer
+from jaxbart.tasks.speech.transcripts import Transcript
 from jaxbart.tasks.tag import Tagger, Tagging
 from jaxbart.tokenize.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
+    from jaxbart.files.audio import Sound
     from jaxbart.nn.models import Transformer
 
 Pair = tuple[Source, Source]
@@ -224,7 +226,7 @@ class Model:
         rows = [self.tokenize(x, name=f"texts[{i}]", **settings) for i, x in enumerate(texts)]
         longest = max(map(len, rows), default=0)
         length = longest if length is None else length
-        require_integer("length", length, longest, self.config.max_position_embeddings)
+        require_integer("length", length, longest, self._runtime.window)
         mask = np.arange(length) < np.array(list(map(len, rows)))[:, None]
         pad_id = self._runtime.settings.options.get("pad_token_id") or 0
         ids = np.full(mask.shape, max(pad_id, 0), np.int32)
@@ -309,6 +311,32 @@ class Model:
         check_one_for_each(texts, options.get("per_input"))
         runtime, settings = self._split(options)
         return run_all(translation_task(runtime, **settings), texts)
+
+    @arguments.documents_settings
+    def transcribe(
+        self, audio: "Sound | Iterable[Sound]", **settings: Unpack[arguments.TranscribeArguments]
+    ) -> list[Transcript]:
+        """Write down [speech](../speech.md), of any length.
+
+        Args:
+            audio: one recording or several. Each is an audio or video file, an array of samples at
+                16 kHz, or a pair of samples and their rate.
+            **settings: the ones below.
+
+        Examples:
+            >>> import numpy as np
+            >>> whisper = jaxbart.load("openai/whisper-tiny")
+            >>> [silence] = whisper.transcribe([np.zeros(32_000)])
+            >>> silence.text, silence.duration
+            ('', 2.0)
+        """
+        from jaxbart.tasks.transcribe import Transcriber  # Late, since few models hear.
+
+        has_rate = isinstance(audio, tuple) and len(audio) == 2 and is_integer(audio[1])
+        is_one = has_rate or any(hasattr(audio, x) for x in ("__fspath__", "__array__", "seek"))
+        return run_all(
+            Transcriber(self._runtime, **settings), [audio] if is_one else audio, "audio"
+        )
 
     def iter_generate(
         self, texts: str | Iterable[Source], **options: Unpack[arguments.GenerateArguments]

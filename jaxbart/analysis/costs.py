@@ -58,7 +58,7 @@ def estimate_costs(
     def stack(side: Side, queries: int, keys: int) -> int:
         layer, shape = shapes[side]["layers"][0], config.stack(side)
         per_token = 2 * (_weights(layer) - memory_weights(side)) + _PER_HIDDEN * shape.hidden
-        per_token += _PER_FEATURE * config.d_model * len(layer) // 2
+        per_token += _PER_FEATURE * shape.width * len(layer) // 2
         per_key = shape.heads * (4 * shape.head_width + _PER_SCORE)
         return shape.layers * queries * (per_token + keys * per_key)
 
@@ -71,7 +71,7 @@ def estimate_costs(
     forward = per_output * (1 if config.head == "classifier" else target or source)
     step = cache = 0
     if config.has_encoder:
-        forward += stack("encoder", source, source)
+        forward += stack("encoder", source, source) + 2 * source * _weights(shapes.get("front_end"))
     if config.has_decoder:
         forward += stack("decoder", target, target + source)
         forward += 2 * config.decoder_layers * memory_weights("decoder") * source
@@ -104,8 +104,7 @@ def module_costs(
     narrow: Any = module if precision == "float32" else in_precision(module, precision)
 
     def tokens(side: Side, length: int) -> Tokens | None:
-        ids = jnp.zeros((batch, length), int)
-        return Tokens.padded(config, ids) if side in config.sides else None
+        return Tokens.blank(config, side, batch, length) if side in config.sides else None
 
     def forward(model: Transformer) -> jax.Array:
         source, target = tokens("encoder", source_length), tokens("decoder", target_length)
@@ -114,7 +113,7 @@ def module_costs(
     def full_cache(model: Transformer) -> DecoderCache:
         context, source = model.new_context(), tokens("encoder", source_length)
         mask = source.present if source else jnp.ones((batch, 0), bool)
-        encoded = model.encode_padded(source.ids, mask, context) if source else None
+        encoded = model.encode_padded(source, context) if source else None
         return new_cache(model, beams * target_length, encoded, mask, context, beams)
 
     def step(model: Transformer, cache: DecoderCache) -> Any:
@@ -169,8 +168,8 @@ def saved_module_costs(file: Path, precision: Precision) -> Costs:
 def check_sizes(config: Config, batch: int, source: int, target: int, beams: int) -> None:
     require_integer("batch_size", batch, 1)
     require_integer("num_beams", beams, 1)
-    for name, length in (("length", source), ("target_length", target)):
-        require_integer(name, length, 1, config.max_position_embeddings)
+    require_integer("length", source, 1, config.stack(config.sides[0]).max_positions)
+    require_integer("target_length", target, 1, config.stack(config.sides[-1]).max_positions)
 
 
 def _flops(function: Callable[..., Any], *arguments: Any) -> int | None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxbart.analysis import metrics
 from jaxbart.errors import JaxbartError, blamed_on, require
+from jaxbart.files.audio import beside
 from jaxbart.files.classes import NamedClass, find_label
 from jaxbart.files.records import ReadOptions, Record
 from jaxbart.files.rows import Field, InputFormat, field_or_default
@@ -20,6 +21,7 @@ from jaxbart.tasks.classify import Classifier
 from jaxbart.tasks.embed import Embedder
 from jaxbart.tasks.generating.dispatch import generation_task
 from jaxbart.tasks.score import Scorer
+from jaxbart.tasks.transcribe import Transcriber
 from jaxbart.tasks.translating.direction import choose_direction
 
 if TYPE_CHECKING:
@@ -32,7 +34,7 @@ FilePath = str | os.PathLike[str]
 # For each head: the default source, pair and target fields, which are those of `train`.
 _FIELDS = {"classifier": ("text", None, "label"), "span": ("question", "context", "answers")}
 _FITTING = {
-    "language": ["rouge", "bleu", "perplexity", "accuracy", "squad"],
+    "language": ["rouge", "bleu", "perplexity", "accuracy", "squad", "wer"],
     "classifier": ["accuracy"],
     "span": ["squad", "accuracy", "rouge", "bleu"],
 }
@@ -58,8 +60,8 @@ def evaluate(
     Args:
         model: a `Model`, or a Hub name or folder. With `prediction_field` it is None.
         files: one or several files or folders.
-        metric: any of "rouge", "bleu", "perplexity", "accuracy", "squad" and "retrieval". By
-            default, the usual ones for the model's head.
+        metric: any of "rouge", "bleu", "perplexity", "accuracy", "squad", "retrieval" and
+            "wer". By default, the usual ones for the model's head.
         source_field: the field that holds the input, as for training.
         pair_field: the field that holds a second input, such as a question's context.
         target_field: the field that holds the reference or the label.
@@ -109,6 +111,8 @@ def measure_model(
     watch: Watch = _unwatched,
 ) -> dict[str, Any]:
     """`named_fields` are the user's names, if any, for the source, the pair and the target."""
+    if runtime.config.source_features:
+        return _measure_speech(runtime, files, reading, asked, named_fields, options, watch)
     names = chosen_metrics(runtime, asked, options.get("long"))
     is_retrieval = names == ["retrieval"]
     defaults = _FIELDS.get("" if is_retrieval else runtime.config.head, ("source", None, "target"))
@@ -125,6 +129,35 @@ def measure_model(
     if is_retrieval:
         return {"rows": len(records)} | retrieval_scores(runtime, records, options, watch)
     return {"rows": len(records)} | Evaluation(runtime, records, options, watch).measure(names)
+
+
+def _measure_speech(
+    runtime: Runtime,
+    files: Sequence[str],
+    reading: ReadOptions,
+    asked: Sequence[str],
+    named_fields: tuple[str | None, str | None, str | None],
+    options: dict[str, Any],
+    watch: Watch,
+) -> dict[str, Any]:
+    source, pair, target = named_fields
+    require(pair is None, "--pair-field", pair, "left out for speech")
+    for name in {"perplexity", "retrieval"} & set(asked):
+        raise JaxbartError(f"This model cannot be measured by {name}; use wer.")
+    settings: Any = {"language" if x == "source_language" else x: y for x, y in options.items()}
+    task, records, recordings = Transcriber(runtime, **settings), [], []
+    fields = (
+        Field(source or "audio", "--source-field"),
+        Field(target or "text", "--target-field", False),
+    )
+    for path in files:
+        for record in metrics.read_all([path], fields, reading):
+            with blamed_on(record.place):
+                recordings.append(task.prepare(beside(path, record.text), record.place))
+            records.append(record)
+    references = metrics.references_of(records, are_answers=False)
+    texts = [x.text for x in watch(task.run(recordings), "Transcribing", len(records))]
+    return {"rows": len(records)} | metrics.compare(asked or ["wer"], texts, references)
 
 
 def retrieval_scores(

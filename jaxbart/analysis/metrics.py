@@ -3,6 +3,7 @@
 import re
 import statistics
 import string
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -20,7 +21,7 @@ from jaxbart.tokenize.spans import gold_answers
 
 References = Sequence[Sequence[str]]
 _ROUGES = ["rouge1", "rouge2", "rougeL", "rougeLsum"]
-METRICS = ("rouge", "bleu", "perplexity", "accuracy", "squad", "retrieval")
+METRICS = ("rouge", "bleu", "perplexity", "accuracy", "squad", "retrieval", "wer")
 _SCORES_AT_ONCE = 2**24
 
 
@@ -67,7 +68,7 @@ def _as_spelt_in(prediction: str, references: list[str]) -> str:
 
 
 def compare(names: Iterable[str], outputs: Sequence[str], references: References) -> dict[str, Any]:
-    known = {"rouge": rouge, "bleu": bleu, "accuracy": accuracy, "squad": squad}
+    known = {"rouge": rouge, "bleu": bleu, "accuracy": accuracy, "squad": squad, "wer": wer}
     return {key: value for name in names for key, value in known[name](outputs, references).items()}
 
 
@@ -140,6 +141,27 @@ def bleu_of_one(output: str, references: list[str]) -> float:
     return (
         sentence_bleu(output, references, tokenize=scripts.bleu_tokenizer(references)).score / 100
     )
+
+
+def wer(outputs: Sequence[str], references: References) -> dict[str, Any]:
+    """Word errors for 100 words of the nearest references, whatever the case and punctuation."""
+    from rapidfuzz.distance import Levenshtein
+
+    errors = words = 0
+    for output, golds in zip(outputs, references, strict=True):
+        heard, said = _spoken_words(output), map(_spoken_words, golds)
+        distance, length = min((Levenshtein.distance(heard, x), len(x)) for x in said)
+        errors, words = errors + distance, words + length
+    return {"wer": 100 * errors / max(words, 1)}
+
+
+def _spoken_words(text: str) -> list[str]:
+    """In scripts that have no spaces, each character counts as a word."""
+    import regex
+
+    text = regex.sub(r"['\u2019]", "", unicodedata.normalize("NFKC", text).casefold())
+    unspaced = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+    return regex.findall(rf"(?V1)[{unspaced}]|[\w--[{unspaced}]]+", text)
 
 
 def accuracy(outputs: Sequence[str], references: References) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from jaxbart.cli import (
     tasks,
     trace,
     train,
+    transcribe,
     translate,
 )
 from jaxbart.errors import JaxbartError
@@ -31,6 +32,7 @@ for command in (
     generate.summarize,
     translate.translate,
     generate.generate,
+    transcribe.transcribe,
     tasks.fill_mask,
     tasks.classify,
     tasks.tag,

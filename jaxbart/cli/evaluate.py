@@ -18,7 +18,7 @@ from jaxbart.cli.flags import (
 from jaxbart.files.text import require_readable
 from jaxbart.tasks.base.arguments import LONG_HELP
 
-_METRICS = "rouge, bleu, perplexity, accuracy, squad, retrieval"
+_METRICS = "rouge, bleu, perplexity, accuracy, squad, retrieval, wer"
 
 
 def _running(
@@ -48,7 +48,7 @@ def evaluate(
     prediction_field: Annotated[str | None, io_flag("Measure this, and run no model.")] = None,
     **flags: Any,
 ) -> None:
-    """Print ROUGE, BLEU, perplexity, accuracy, SQuAD's measures or retrieval scores, as JSON."""
+    """Print ROUGE, BLEU, perplexity, accuracy, word errors or other scores, as JSON."""
     names = [name.strip() for given in metric or [] for name in given.split(",")]
     for path in files:
         require_readable(path)

@@ -5,6 +5,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
@@ -15,7 +16,7 @@ from jaxbart.cli.flags import panel, with_flags
 from jaxbart.config import PROMPT_CACHE_MB
 from jaxbart.errors import JaxbartError, require_integer
 from jaxbart.serving import missing_packages
-from jaxbart.serving.limits import Limits
+from jaxbart.serving.limits import RECORDING_BYTES, Limits
 
 _KEY = "JAXBART_API_KEY"  # Not a flag, which other users could read in the list of processes.
 _address, _limits = panel("Address"), panel("Limits")
@@ -64,6 +65,10 @@ def serve(
             )
         runtime = startup.load_runtime(flags | {"model": model})
         runtime.weights.prompts.limit_to(prompt_cache_mb)
+        if runtime.config.source_features and (
+            max_input_tokens or max_new_tokens != Limits.new_tokens
+        ):
+            raise JaxbartError("A speech model has windows of its own; leave out the token limits.")
         if max_input_tokens and max_input_tokens > runtime.window:
             raise JaxbartError(
                 f"{model} reads at most {runtime.window:,} tokens; lower --max-input-tokens."
@@ -73,6 +78,8 @@ def serve(
         from jaxbart.serving.service import Service
 
         limits = Limits(input_tokens=input_tokens, new_tokens=max_new_tokens)
+        if runtime.config.source_features:
+            limits = replace(limits, body_bytes=RECORDING_BYTES)
         url, server = url_of(listener), Server(Service(runtime, model, limits), listener, api_key)
         print(f"Listening on {url}, and compiling.", file=sys.stderr)
         with _stopping_on_signals(server.stop):

@@ -59,7 +59,8 @@ def bench(
             cannot decode.
         batch_size: inputs at once on each device.
         num_beams: for decoding; by default 1.
-        length: tokens in each input; by default 256, or half the maximum length if less.
+        length: tokens in each input; by default 256, or half the maximum length if less. For
+            frames it counts the encoder's positions, and is by default all of them.
         output_length: tokens to generate, or in a target; by default 32.
         precision: by default float32, or that of a `Model` which was loaded in another.
         rounds: timed runs of each case, of which the median counts.
@@ -168,7 +169,8 @@ def _sizes(
     output_length: Any,
 ) -> Iterator[tuple[int, int | None, int, int | None]]:
     window, decodes = config.max_position_embeddings, work == "decoding"
-    half = max(shortest_window // 2, 1)
+    half, longest_input = max(shortest_window // 2, 1), config.stack(config.sides[0]).max_positions
+    usual = longest_input if config.source_features else min(_LENGTH, half, longest_input)
 
     def numbers(name: str, asked: Any, default: int, highest: int, applies: bool = True) -> Any:
         if not applies:
@@ -183,7 +185,7 @@ def _sizes(
     for size in itertools.product(
         numbers("batch_size", batch_size, 1, 2**16),
         numbers("num_beams", num_beams, 1, 2**10, decodes),
-        numbers("length", length, min(_LENGTH, half), window),
+        numbers("length", length, usual, longest_input),
         numbers("output_length", output_length, min(_OUTPUT_LENGTH, half), window, has_output),
     ):
         if decodes:

@@ -12,14 +12,14 @@ import numpy as np
 import optax
 
 from jaxbart.analysis.costs import decode_step_weights, estimate_costs
-from jaxbart.config import Config
+from jaxbart.config import Config, Side
 from jaxbart.decoding import Options
 from jaxbart.diagnostics import device
 from jaxbart.diagnostics.device import timed
 from jaxbart.diagnostics.report import Case, Measurement
 from jaxbart.engine import programs
 from jaxbart.engine.admission import packed_sources
-from jaxbart.engine.examples import Example, pad_examples
+from jaxbart.engine.examples import Example, of_frames, pad_examples
 from jaxbart.engine.packing import row_length
 from jaxbart.engine.requests import Request
 from jaxbart.engine.shapes import Shape
@@ -43,16 +43,18 @@ def decoding(runtime: Runtime, case: Case, rounds: int) -> Outcome:
     """There is no EOS and no draft, so every output has its length and takes as many steps."""
     config, replicas, engine = runtime.config, runtime.replicas(), runtime.engine
     beams, steps = case.num_beams or 1, case.output_length or 1
-    sources = _random_ids(config, case.batch_size * len(replicas), case.length)
+    sources = _random_inputs(config, config.sides[0], case.batch_size * len(replicas), case.length)
     options = Options(decoder_start_token_id=0, num_beams=beams, max_new_tokens=steps)
     request = Request((), options, batch_size=case.batch_size, drafts=False, stream=True)
+    name = "source" if config.has_encoder else "target"
     stages: list[tuple[float, float]] = []
 
     def run() -> None:
-        for ids in sources:  # The engine would not read the same prompt again.
+        for ids in (x[name] for x in sources):  # The engine would not read the same prompt again.
             ids[0] = (ids[0] + 1) % config.vocab_size
+        requests = [replace(request, ids=x[name], frames=x.get("frames")) for x in sources]
         start = device.now()
-        tickets = engine.submit_all([replace(request, ids=ids) for ids in sources])
+        tickets = engine.submit_all(requests)
         while not all(ticket.tokens or ticket.done() for ticket in tickets):
             engine.step()
         first = device.now()
@@ -107,7 +109,7 @@ def training(runtime: Runtime, case: Case, rounds: int) -> Outcome:
     """With dropout, clipping and AdamW, on a copy of the weights."""
     config, placement = runtime.config, Placement(runtime.config)
     examples = _examples(config, case, placement.row_shares)
-    lengths = {side: len(ids) for side, ids in examples[0].items()}
+    lengths = {side: len(ids) for side, ids in examples[0].items() if side != "frames"}
     labelled = [x | {"labels": [0] * lengths[list(lengths)[-1]]} for x in examples]
     batch = placement.put_batch(pad_examples(labelled, len(examples), lengths), len(examples))
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(5e-5))
@@ -136,26 +138,28 @@ def training(runtime: Runtime, case: Case, rounds: int) -> Outcome:
     return Outcome(measurement, run, None, flops / timing.median)
 
 
-def _random_ids(config: Config, count: int, length: int) -> list[list[int]]:
-    ids: Any = np.random.default_rng(0).integers(config.vocab_size, size=(count, length)).tolist()
-    return list(ids)
+def _random_inputs(config: Config, side: Side, count: int, length: int) -> list[Example]:
+    random = np.random.default_rng(0)
+    if side == "encoder" and config.source_features:
+        shape = (count, length * config.frames_per_position, config.source_features)
+        return [of_frames(config, frames) for frames in random.normal(size=shape)]
+    rows: Any = random.integers(config.vocab_size, size=(count, length)).tolist()
+    return [{"source" if side == "encoder" else "target": ids} for ids in rows]
 
 
 def _examples(config: Config, case: Case, devices: int) -> list[Example]:
-    lengths = {"source": case.length} if config.has_encoder else {}
-    if config.has_decoder:
-        lengths["target"] = case.output_length or case.length
-    sides = [_random_ids(config, case.batch_size * devices, n) for n in lengths.values()]
-    return [dict(zip(lengths, ids, strict=True)) for ids in zip(*sides, strict=True)]
+    lengths = {"encoder": case.length, "decoder": case.output_length or case.length}
+    sides = [_random_inputs(config, x, case.batch_size * devices, lengths[x]) for x in config.sides]
+    return [first | last for first, last in zip(sides[0], sides[-1], strict=True)]
 
 
 def _count_tokens(examples: list[Example]) -> int:
-    return sum(len(ids) for example in examples for ids in example.values())
+    return sum(len(x.get(side, ())) for x in examples for side in ("source", "target"))
 
 
-def _encode(replica: Replica, sources: list[list[int]]) -> list[jax.Array]:
+def _encode(replica: Replica, sources: list[Example]) -> list[jax.Array]:
     """In the groups and at the padded length that the engine uses."""
-    shape = Shape(len(sources), 0, row_length(replica, len(sources[0])), 1, 1)
+    shape = Shape(len(sources), 0, row_length(replica, len(sources[0]["source"])), 1, 1)
     batches = packed_sources(replica, sources, shape)
     return [programs.encode_sources(replica.flat, tokens) for tokens, _ in batches]
 

@@ -25,7 +25,7 @@ def admit(replica: Replica, shape: Shape, state: State, requests: Mapping[int, R
     """The state with a new search in each slot that `requests` has as a key."""
     slots, own = list(requests), list(requests.values())
     if replica.config.has_encoder:
-        for sources, places in packed_sources(replica, [x.ids for x in own], shape):
+        for sources, places in packed_sources(replica, [x.source for x in own], shape):
             state = _store_sources(replica, state, sources, places, slots)
     for group, size in _groups(slots, replica.profile.group_sizes or [group_size(replica, shape)]):
         state = _start(replica, shape, state, {slot: requests[slot] for slot in group}, size)
@@ -64,14 +64,13 @@ def group_size(replica: Replica, shape: Shape) -> int:
 
 
 def packed_sources(
-    replica: Replica, sources: Sequence[Sequence[int]], shape: Shape
+    replica: Replica, examples: Sequence[Example], shape: Shape
 ) -> Iterator[tuple[Tokens, list[packing.Place]]]:
     """The encoder's batches. Their sources are of similar length, so that little is padding."""
-    examples: list[Example] = [{"source": ids} for ids in sources]
     rows = packing.assign_rows(replica, examples, _MOST_SOURCES_PER_ROW)
     sizes = replica.profile.group_sizes or [max(group_size(replica, shape) // 2, 1)]
     # Padded to a long row's length, a shared row would be read as a single source.
-    long = sum(len(sources[row[0]]) > packing.LONGEST_SHARED_ROW for row in rows)
+    long = sum(len(examples[row[0]]["source"]) > packing.LONGEST_SHARED_ROW for row in rows)
     for group, size in (*_groups(rows[:long], sizes), *_groups(rows[long:], sizes)):
         lengths = packing.padded_lengths(replica, examples, group, shape.max_source_length)
         batch, places = packing.pack(examples, group, size, lengths)

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Array, Int
 
+from jaxbart.config import Config
 from jaxbart.layers.tokens import Tokens
 
 IGNORED = -100  # The label of a token that has no loss.
 
-# Any of: `source` and its `types` for the encoder, `target` for the decoder, and `labels`. Other
-# names go to a batch's `extras`, but for those that begin with _, which stay on the host.
+# Any of: `source` with its `types` or `frames` for the encoder, `target` for the decoder, and
+# `labels`. Other names go to a batch's `extras`, but for those with a leading _, which stay behind.
 Example = dict[str, Any]
-_USUAL_NAMES = ("source", "types", "target", "labels")
+_USUAL_NAMES = ("source", "types", "frames", "target", "labels")
 
 
 class Batch(NamedTuple):
@@ -48,6 +49,13 @@ def teacher_forced(source: Sequence[int], target: Sequence[int], start_token: in
     return {"source": source, "target": [start_token, *target[:-1]], "labels": target}
 
 
+def of_frames(config: Config, frames: np.ndarray) -> Example:
+    """Each position has an id past the vocabulary, so that no logits processor acts on it."""
+    frames = np.pad(frames, ((0, -len(frames) % config.frames_per_position), (0, 0)))
+    ids = [config.vocab_size] * (len(frames) // config.frames_per_position)
+    return {"source": ids, "frames": frames.astype(np.float32, copy=False)}
+
+
 def continued(prompt: Sequence[int], answer: Sequence[int]) -> Example:
     """A decoder alone reads both, and learns only the answer."""
     return {"target": [*prompt, *answer][:-1], "labels": [*[IGNORED] * (len(prompt) - 1), *answer]}
@@ -75,6 +83,9 @@ def pack_rows(rows: Sequence[Sequence[Any]], lengths: Mapping[str, int], like: A
     each example and not for each token.
     """
     last = "target" if "target" in lengths else "source"
+    if "frames" in like:
+        per_position = len(like["frames"]) // len(like["source"])
+        lengths = {**lengths, "frames": lengths["source"] * per_position}
 
     def joined(name: str, empty: np.ndarray, part: Callable[[int, Any], Any]) -> Any:
         """For each example, `part` of its number in the row and of its array of that name."""
@@ -96,8 +107,9 @@ def pack_rows(rows: Sequence[Sequence[Any]], lengths: Mapping[str, int], like: A
     def tokens(side: str) -> Tokens:
         zero = np.zeros((), np.int32)
         positions = joined(side, zero, lambda _, ids: np.arange(len(ids)))
-        types = values("types") if side == "source" and "types" in like else None
-        return Tokens(values(side), positions, joined(side, zero, lambda number, _: number), types)
+        examples = joined(side, zero, lambda number, _: number)
+        others = {x: values(x) for x in ("types", "frames") if side == "source" and x in like}
+        return Tokens(values(side), positions, examples, **others)
 
     source, target = (tokens(side) if side in lengths else None for side in ("source", "target"))
     others = sorted(x for x in like if x not in _USUAL_NAMES and not x.startswith("_"))

@@ -25,12 +25,12 @@ class Place(NamedTuple):
 
 
 def length_of(example: Example) -> int:
-    return max(map(len, example.values()))
+    return max(len(ids) for name, ids in example.items() if name != "frames")
 
 
 def row_length(replica: Replica, tokens: int, longest: int | None = None) -> int:
     """The padded length of a row that has this many tokens."""
-    longest = longest or replica.config.max_position_embeddings
+    longest = longest or replica.config.stack(replica.config.sides[0]).max_positions
     return source_bucket(tokens, longest, padding_is_cheap=replica.profile.skips_long_padding)
 
 
@@ -40,9 +40,11 @@ def assign_rows(
     """Rows with the longest examples first. Each is filled up with the longest that still fit."""
     lengths = list(map(length_of, examples))
     waiting, rows = sorted(range(len(examples)), key=lengths.__getitem__), list[Row]()
-    # A replaced layer might mix a row's tokens without heeding the mask.
-    shared = replica.model.has_stock_layers * min(
-        LONGEST_SHARED_ROW, replica.config.max_position_embeddings
+    # A front end or a replaced layer might mix a row's tokens without heeding the mask.
+    config = replica.config
+    may_share = replica.model.has_stock_layers and not config.source_features
+    shared = may_share * min(
+        LONGEST_SHARED_ROW, *(config.stack(x).max_positions for x in config.sides)
     )
     while waiting:
         rows.append([waiting.pop()])

@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from jaxbart.decoding import Options, Sequences
+from jaxbart.engine.examples import Example
 
 
 @dataclass(frozen=True)
@@ -14,6 +17,7 @@ class Request:
 
     Attributes:
         ids: the source or, for a model without an encoder, the prompt.
+        frames: for an encoder with a front end. The `ids` then only give its length.
         seed, number: together, these decide its random draws.
         batch_size: the most inputs to decode beside it on one device, itself included. With
             None, the engine chooses by their lengths.
@@ -39,6 +43,11 @@ class Request:
     give_up_after: int | None = None
     fixed_shape: bool = False
     longest_input: int = 0
+    frames: np.ndarray | None = field(default=None, compare=False)
+
+    @property
+    def source(self) -> Example:
+        return {"source": self.ids} | ({} if self.frames is None else {"frames": self.frames})
 
 
 class Ticket(Future[Sequences]):

@@ -99,7 +99,7 @@ def divide(
 
 def _one_slot(replica: Replica, requests: Sequence[Request]) -> Shape:
     """The lengths that fit all of `requests`."""
-    first, window = requests[0], replica.config.max_position_embeddings
+    first, window = requests[0], replica.config.stack(replica.config.sides[0]).max_positions
     longest_input = max(len(request.ids) for request in requests)
     if first.fixed_shape:
         length = max(min(first.longest_input or window, window), longest_input)
@@ -161,7 +161,7 @@ def _sharing_a_program(replica: Replica, shape: Shape, compiled: Collection[Shap
     """A larger shape, where unused slots and keys cost so little that it beats compiling."""
     is_small = shape.slots <= replica.profile.fewest_slots
     if replica.profile.skips_padding and is_small and replica.config.has_encoder:
-        usual = min(_USUAL_SOURCE, replica.config.max_position_embeddings)
+        usual = min(_USUAL_SOURCE, replica.config.stack("encoder").max_positions)
         shape = shape._replace(max_source_length=max(shape.max_source_length, usual))
     most = _MOST_SLOTS_PER_REQUEST * shape.slots if shape.slots > 1 else 1
     larger = (x for x in compiled if x[1:] == shape[1:] and shape.slots <= x.slots <= most)

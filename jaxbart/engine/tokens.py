@@ -16,7 +16,7 @@ from jaxbart.errors import JaxbartError
 from jaxbart.functional.meshes import on_any_mesh
 from jaxbart.functional.params import Params
 from jaxbart.layers.decoder import DecoderCache, decode, new_cache, require_decoding
-from jaxbart.layers.tokens import Tokens, given_tokens
+from jaxbart.layers.tokens import Source, Tokens, given_tokens
 from jaxbart.layers.transformer import Transformer, as_model
 
 
@@ -31,7 +31,7 @@ class _Inputs(NamedTuple):
 @on_any_mesh
 def generate_tokens(
     params: Params | Transformer,
-    source_ids: Int[Array, "batch source"] | None,
+    source_ids: Source | None,
     key: Array | None = None,
     *,
     config: Config | None = None,
@@ -49,8 +49,8 @@ def generate_tokens(
 
     Args:
         params: a dictionary of parameters, or a model of `jaxbart.nn`.
-        source_ids: the encoder's input or, for a decoder-only model, the prompts. Pass None with
-            `inputs_embeds` or `encoder_outputs`.
+        source_ids: the encoder's ids or frames or, for a decoder-only model, the prompts. Pass None
+            with `inputs_embeds` or `encoder_outputs`.
         key: needed only for sampling.
         config: needed only with a dictionary.
         options: how to decode; or a tuple, with options for each input that compile alike.
@@ -76,6 +76,9 @@ def generate_tokens(
         raise JaxbartError("This model has no cross-attention; leave out encoder_outputs.")
     vectors = {"inputs_embeds": inputs_embeds, "encoder_outputs": encoder_outputs}
     given = given_tokens(config, "source_ids", source_ids, **vectors)
+    if given.frames is not None:
+        given = given_tokens(config, "source_ids", source_ids, source_mask)
+        source_ids = source_mask = None
     mask = given.present if source_mask is None else jnp.asarray(source_mask, bool)
     if given.present.ndim != 2 or mask.shape != given.present.shape:
         raise JaxbartError(
@@ -101,7 +104,8 @@ def generate_tokens(
     context = model.new_context(skips_padding=True)
     if config.has_encoder:
         is_encoded = encoder_outputs is not None
-        encoded = given.ids if is_encoded else model.encode_padded(given.ids, mask, context)
+        padded = Tokens.padded(config, given.ids, mask)._replace(frames=given.frames)
+        encoded = given.ids if is_encoded else model.encode_padded(padded, context)
         inputs = _Inputs(model, encoded, None)
         prompts = padded_ids([own.prompt for own in each], batch)
     else:

@@ -11,6 +11,7 @@ from jaxbart.functional.attention import (
     scaled_dot_product_attention,
     soft_cap,
 )
+from jaxbart.functional.audio import log_mel
 from jaxbart.functional.cache import KeyValues, append_to_cache, empty_cache
 from jaxbart.functional.dropout import dropout
 from jaxbart.functional.initializers import (
@@ -75,6 +76,7 @@ __all__ = [
     "layer_norm",
     "learned_positions",
     "linear",
+    "log_mel",
     "padding_mask",
     "project_memory",
     "quantize",

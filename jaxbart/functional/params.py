@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import jax
 
-from jaxbart.config import Config, Side
+from jaxbart.config import CONVOLUTION_WIDTH, Config, Side
 from jaxbart.functional.spec import BlockSpec, block_spec
 
 # `heads` is all the heads' features side by side, and `hidden` the feed-forward network's.
@@ -30,8 +30,11 @@ def parameter_spec(config: Config) -> Spec:
     width, vocab, tied = config.d_model, config.vocab_size, config.tie_word_embeddings
     biased = config.scores_tokens and config.output_bias
     spec: Spec = {"embedding": linear_spec(width, vocab, biased and tied, ("vocab", "model"))}
-    if len(config.sides) == 2 and not config.share_embeddings:
-        spec["source_embedding"] = linear_spec(width, vocab, False, ("vocab", "model"))
+    source_width = config.stack("encoder").width
+    if config.source_features:
+        spec["front_end"] = front_end_spec(config)
+    elif source_width != width or (len(config.sides) == 2 and not config.share_embeddings):
+        spec["source_embedding"] = linear_spec(source_width, vocab, False, ("vocab", "model"))
     spec |= {side: stack_spec(config, side) for side in config.sides}
     if config.scores_tokens and not tied:
         spec["output"] = linear_spec(width, vocab, biased, ("vocab", "model"))
@@ -43,6 +46,14 @@ def parameter_spec(config: Config) -> Spec:
 def parameter_shapes(config: Config) -> Params:
     """The tree of parameters, with a `ShapeDtypeStruct` at each leaf."""
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, "float32"), parameter_spec(config))
+
+
+def front_end_spec(config: Config) -> Spec:
+    """A convolution's weight reads its frames side by side."""
+    width, count = config.stack("encoder").width, len(config.source_strides)
+    inputs = enumerate([config.source_features, *[width] * count][:count], 1)
+    convolutions = {f"conv{i}": linear_spec(CONVOLUTION_WIDTH * x, width) for i, x in inputs}
+    return convolutions or {"projection": linear_spec(config.source_features, width)}
 
 
 def head_spec(config: Config) -> Spec:
@@ -59,10 +70,10 @@ def head_spec(config: Config) -> Spec:
 
 
 def stack_spec(config: Config, side: Side) -> Spec:
-    width, shape, kind = config.d_model, config.stack(side), config.position_embedding_type
-    spec, stack = block_spec(config, side), Spec()
+    shape, spec, stack = config.stack(side), block_spec(config, side), Spec()
+    width, kind = shape.width, shape.positions
     if kind in ("learned", "learned_relative"):
-        stack["positions"] = _table(config.max_position_embeddings, width, "model")
+        stack["positions"] = _table(shape.max_positions, width, "model")
     if kind in ("relative", "learned_relative") and not config.relative_bias_per_layer:
         stack["relative_bias"] = _table(config.relative_buckets, shape.heads)
     if config.type_vocab_size:
@@ -79,6 +90,7 @@ def stack_spec(config: Config, side: Side) -> Spec:
         reads_source=side == "decoder" and config.has_encoder,
         gated=config.gated_feed_forward,
         use_bias=config.layer_bias,
+        source_width=config.stack("encoder").width,
     )
     first = dict(layer)
     if not config.first_attention_norm:
@@ -95,13 +107,16 @@ def layer_spec(
     reads_source: bool,
     gated: bool,
     use_bias: bool,
+    source_width: int = 0,
 ) -> Spec:
     sublayers = {
         "self_attention": self_attention_spec(width, spec, head_width, use_bias),
         "feed_forward": feed_forward_spec(width, hidden, gated, use_bias),
     }
     if reads_source:
-        sublayers["cross_attention"] = cross_attention_spec(width, spec, head_width, use_bias)
+        sublayers["cross_attention"] = cross_attention_spec(
+            width, spec, head_width, use_bias, source_width
+        )
     norms = ("norm", "output_norm") if spec.norm_placement == "both" else ("norm",)
     return sublayers | {f"{x}_{norm}": norm_spec(width, spec) for x in sublayers for norm in norms}
 
@@ -115,11 +130,13 @@ def self_attention_spec(width: int, spec: BlockSpec, head_width: int, use_bias: 
     return {"query_key_value": projection} | shared
 
 
-def cross_attention_spec(width: int, spec: BlockSpec, head_width: int, use_bias: bool) -> Spec:
+def cross_attention_spec(
+    width: int, spec: BlockSpec, head_width: int, use_bias: bool, source_width: int = 0
+) -> Spec:
     queries, keys, shared = _attention_spec(width, spec, head_width, use_bias)
     return {
         "query": linear_spec(width, queries, use_bias, ("heads", "model")),
-        "key_value": linear_spec(width, 2 * keys, use_bias, ("heads", "model")),
+        "key_value": linear_spec(source_width or width, 2 * keys, use_bias, ("heads", "model")),
     } | shared
 
 

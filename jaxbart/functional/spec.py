@@ -64,6 +64,7 @@ def attention_spec(
 
 def block_spec(config: Config, side: Side, layer: int = 0) -> BlockSpec:
     shape, window = config.stack(side), config.window(side, layer)
+    has_own_bias = config.relative_bias_per_layer and "relative" in shape.positions
     rotary = Rotary(
         base=(window and config.rotary_window_base) or config.rotary_base,
         scaling=config.rotary_scaling,
@@ -77,8 +78,8 @@ def block_spec(config: Config, side: Side, layer: int = 0) -> BlockSpec:
         heads=shape.heads,
         key_value_heads=shape.key_value_heads,
         window=window,
-        rotary=rotary if config.position_embedding_type == "rotary" else None,
-        relative=relative_buckets(config, side) if config.relative_bias_per_layer else None,
+        rotary=rotary if shape.positions == "rotary" else None,
+        relative=relative_buckets(config, side) if has_own_bias else None,
         query_key_norm=config.query_key_norm,
         scale_attention=config.scale_attention,
         attention_scale=config.attention_scale,

@@ -64,6 +64,6 @@ def write_adapter(
         write_json(partial / ADAPTER_CONFIG, settings)
         (partial / ADAPTER_FILES[0]).write_bytes(save(tensors, {"format": "pt"}))
         if config.head == "language":
-            write_json(partial / "generation_config.json", model.settings.options)
+            write_json(partial / "generation_config.json", model.settings.generation_config)
         if model.tokenizer:
             model.tokenizer.save(partial)

@@ -14,7 +14,10 @@ from jaxbart.hub.family import NATIVE
 
 
 def for_transformers(checkpoint: Checkpoint) -> Checkpoint:
-    if checkpoint.settings.config.position_embedding_type == "sinusoidal":
+    config = checkpoint.settings.config
+    if config.position_embedding_type == "sinusoidal" and not (
+        config.encoder_width or config.source_features
+    ):
         checkpoint = _with_sines_first(checkpoint)
     if family_that_holds(checkpoint.settings.config) is NATIVE:
         raise JaxbartError(

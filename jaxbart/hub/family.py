@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxbart.config import MOST_LABELS, Config, Head, Precision
+from jaxbart.config import CONVOLUTION_WIDTH, MOST_LABELS, Config, Head, Precision
 from jaxbart.errors import JaxbartError, require, require_integer
 from jaxbart.functional.params import parameter_shapes
 
@@ -34,6 +34,8 @@ class Stored:
         is_weight: whether it takes the precision that was asked for.
         skipped_rows: those at the start of the tensor that are never read.
         offset: is added to the tensor.
+        is_convolution: the tensor is `[out, in, frame]`, where we have the frames side by side.
+        unstored: those of `names` that no file has, and which are zeros.
     """
 
     names: tuple[str, ...]
@@ -45,8 +47,12 @@ class Stored:
     zero_if_absent: bool = False
     skipped_rows: int = 0
     offset: float = 0.0
+    is_convolution: bool = False
+    unstored: tuple[str, ...] = ()
 
     def file_shape(self, name: str) -> tuple[int, ...]:
+        if self.is_convolution:
+            return self.shape[0], self.shape[1] // CONVOLUTION_WIDTH, CONVOLUTION_WIDTH
         rows = self._rows(name) * (1 if self.half is None else 2) + self.skipped_rows
         shape = (rows, *self.shape[1:])
         return shape[::-1] if self.is_transposed else shape
@@ -57,6 +63,7 @@ class Stored:
 
     def from_file(self, name: str, tensor: np.ndarray) -> np.ndarray:
         part = self._view(name, tensor)
+        part = part.swapaxes(1, 2).reshape(self.shape) if self.is_convolution else part
         return part + np.float32(self.offset) if self.offset else part
 
     def to_file(self, parameter: np.ndarray, tensors: dict[str, np.ndarray]) -> None:
@@ -64,6 +71,10 @@ class Stored:
         ends = np.cumsum([self._rows(name) for name in self.names])
         parameter = parameter - self.offset if self.offset else parameter
         for name, part in zip(self.names, np.split(parameter, ends[:-1]), strict=True):
+            if name in self.unstored:
+                continue
+            if self.is_convolution:
+                part = part.reshape(len(part), CONVOLUTION_WIDTH, -1).swapaxes(1, 2)
             if self.half is None and not self.skipped_rows:  # Large tensors are not copied.
                 part = part[None] if self.zero_if_absent else part  # BART's has a batch axis.
                 tensors[name] = np.ascontiguousarray(part.T if self.is_transposed else part)
@@ -100,6 +111,8 @@ class Family:
         bias_copies: the name of that matrix's bias -> its second name, if it has two.
         always_ties: whether `transformers` ties what a file lacks, whatever config.json says.
         ignored: a pattern for tensors that may be left unused, such as the pretraining head's.
+        unstored: a pattern for tensors that we have and `transformers` lacks.
+        speech_keys: those of generation_config.json that are for transcribing, and not options.
         position_offset: rows at the start of the position table that are never read.
         default_labels: how many a classifier has if config.json does not say.
         transposed: whether the layers' weights are stored [in, out].
@@ -121,6 +134,8 @@ class Family:
     bias_copies: Mapping[str, str] = field(default_factory=dict)
     always_ties: bool = False
     ignored: str = ""
+    unstored: str = ""
+    speech_keys: tuple[str, ...] = ()
     position_offset: int = 0
     default_labels: int = 2
     transposed: bool = False
@@ -185,6 +200,10 @@ class Family:
             settings["label2id"] = {label: index for index, label in enumerate(config.labels)}
         return stored | dict(sorted(settings.items()))
 
+    def further_files(self, config: Config) -> dict[str, dict[str, Any]]:
+        """JSON files by name, which only `transformers` reads."""
+        return {}
+
     def with_token_ids(self, stored: dict[str, Any], ids: Mapping[str, Any]) -> dict[str, Any]:
         """A config.json that also names the start, end and padding tokens."""
         return {**stored, **ids}
@@ -216,6 +235,8 @@ class Family:
                 zero_if_absent=names == ("final_logits_bias",),
                 skipped_rows=self.position_offset if path.endswith(".positions") else 0,
                 offset=self.norm_offset if path.endswith("norm.scale") else 0.0,
+                is_convolution=is_matrix and path.startswith("front_end.conv"),
+                unstored=tuple(name for name in names if re.fullmatch(self.unstored, name)),
             )
 
         return jax.tree.map_with_path(place, parameter_shapes(config))

@@ -84,7 +84,9 @@ def _fit_embeddings(tensors: Tensors, family: Family, config: Config) -> Config:
         if copy in by_name:  # The copy is the one that `transformers` computes with.
             by_name[original] = by_name.pop(copy)
     by_side = [by_name.pop(name) for name in family.side_embeddings if name in by_name]
-    if len(config.sides) == 2 and not (config.share_embeddings and _are_equal(*by_side)):
+    if len(by_side) == len(config.sides) == 2 and not (
+        config.share_embeddings and _are_equal(*by_side)
+    ):
         by_name[family.side_embeddings[0]] = by_side[0]
         config = replace(config, share_embeddings=False)
     embedding = by_name[family.embedding] = by_side[-1] if by_side else by_name[family.embedding]

@@ -32,6 +32,11 @@ class Settings:
     # What a classifier was trained for. Without it, one label gets a sigmoid, several a softmax.
     problem_type: ProblemType | None = None
     embedding: Pooler | None = None
+    speech: dict[str, Any] = field(default_factory=dict)  # See `Family.speech_keys`.
+
+    @property
+    def generation_config(self) -> dict[str, Any]:
+        return dict(sorted((self.options | self.speech).items()))
 
     @property
     def start_token(self) -> int:
@@ -87,12 +92,14 @@ def read_settings(
         if len(config.sides) == 2 and start is None and "bos_token_id" in generation:
             options["decoder_start_token_id"] = generation["bos_token_id"]
     else:
-        options = {**family.token_ids, **_options(stored)}
+        generation, options = stored, {**family.token_ids, **_options(stored)}
+    speech = {key: generation[key] for key in family.speech_keys if key in generation}
+    options = {name: value for name, value in options.items() if name not in speech}
     by_task = {
         task: _options(given) | ({"prefix": given["prefix"]} if given.get("prefix") else {})
         for task, given in tasks.items()
     }
-    return Settings(config, family, options, by_task, problem_type)
+    return Settings(config, family, options, by_task, problem_type, speech=speech)
 
 
 def write_settings(folder: Path, settings: Settings) -> None:
@@ -107,7 +114,9 @@ def write_settings(folder: Path, settings: Settings) -> None:
     if settings.embedding and (settings.config.head == "none" or settings.config.scores_tokens):
         settings.embedding.save(folder)
     if settings.config.head == "language":
-        write_json(folder / "generation_config.json", dict(sorted(settings.options.items())))
+        write_json(folder / "generation_config.json", settings.generation_config)
+    for name, content in settings.family.further_files(settings.config).items():
+        write_json(folder / name, content)
 
 
 # `transformers` gives a checkpoint's keys of these names no meaning.

@@ -144,7 +144,12 @@ def _fill(
 def _read_parts(tensors: Tensors, stored: Stored) -> Iterator[np.ndarray]:
     if stored.zero_if_absent and stored.names[0] not in tensors.by_name:
         return iter([np.zeros(stored.shape, np.float32)])
-    return (stored.from_file(name, tensors.read(name)) for name in stored.names)
+    return (
+        np.zeros(stored.file_shape(name), np.float32)
+        if name in stored.unstored
+        else stored.from_file(name, tensors.read(name))
+        for name in stored.names
+    )
 
 
 def _check_contents(tensors: Tensors, layout: list[Stored], ignored: str) -> None:
@@ -160,7 +165,7 @@ def _check_contents(tensors: Tensors, layout: list[Stored], ignored: str) -> Non
     for stored in layout:
         found = present.intersection(stored.names)
         if not stored.zero_if_absent:
-            missing += [name for name in stored.names if name not in found]
+            missing += [name for name in stored.names if name not in {*found, *stored.unstored}]
         for name in sorted(found):
             if tensors.shape(name) not in (shape := stored.file_shape(name), (1, *shape)):
                 raise refuse(f"{name} has shape {tensors.shape(name)}, not {shape}")

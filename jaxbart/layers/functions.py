@@ -25,7 +25,7 @@ from jaxbart.layers.attention import CrossAttention, SelfAttention
 from jaxbart.layers.block import Block, FeedForward
 from jaxbart.layers.cache import Cache
 from jaxbart.layers.decoder import DecoderCache, decode, new_cache, require_decoding
-from jaxbart.layers.tokens import check_vectors, given_tokens
+from jaxbart.layers.tokens import Source, Tokens, check_vectors, given_tokens
 from jaxbart.layers.transformer import Transformer, as_model
 
 
@@ -247,18 +247,18 @@ def block(
 def encode(
     params: Params | Transformer,
     config: Config,
-    ids: Int[Array, "*batch source"],
+    ids: Source,
     mask: Bool[Array, "*batch source"] | None = None,
     *,
     type_ids: Int[Array, "*batch source"] | None = None,
     dropout_key: Array | None = None,
-) -> Float[Array, "*batch source model"]:
+) -> Float[Array, "*batch length model"]:
     """Run the encoder, and return its final hidden states.
 
     Args:
         params: from `init` or `model.params`, or a model of `jaxbart.nn`.
         config: the architecture.
-        ids: the token ids.
+        ids: the token ids, or the frames of a model with `source_features`.
         mask: false at padding.
         type_ids: BERT's token types: 1 in the second text of a pair.
         dropout_key: a random key. Without one, there is no dropout.
@@ -270,14 +270,19 @@ def encode(
     """
     model = as_model(params, config).as_layers()
     context = model.new_context(types=type_ids, dropout_key=dropout_key)
-    encoded = model.encode_padded(ids, mask, context)
+    source = (
+        given_tokens(config, "ids", ids, mask)
+        if config.source_features
+        else Tokens.padded(config, ids, mask)
+    )
+    encoded = model.encode_padded(source, context, has_padding=mask is not None)
     return jnp.float32(encoded) if context.dtype else encoded
 
 
 def forward(
     params: Params | Transformer,
     config: Config,
-    source_ids: Int[Array, "*batch source"] | None,
+    source_ids: Source | None,
     target_ids: Int[Array, "*batch target"] | None = None,
     *,
     source_mask: Bool[Array, "*batch source"] | None = None,

@@ -103,7 +103,7 @@ class Stack(Layer):
         return (self.remat(run) if context.remat else run)(layer, *inputs)
 
     def _add_positions(self, x: Array, context: Context) -> Float[Array, "*batch query model"]:
-        kind, positions = self._config.position_embedding_type, jnp.asarray(context.positions)
+        kind, positions = self._config.stack(self._side).positions, jnp.asarray(context.positions)
         if self.types is not None:
             types = jnp.zeros(x.shape[:-1], int) if context.types is None else context.types
             x = x + embed(self.types[...], types)

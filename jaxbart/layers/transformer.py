@@ -7,7 +7,7 @@ from typing import Any, Self, cast
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float
 
 from jaxbart.config import Config, Precision, Side
 from jaxbart.errors import JaxbartError
@@ -21,9 +21,10 @@ from jaxbart.functional.spec import block_spec
 from jaxbart.layers.base import Child, Layer, pytree
 from jaxbart.layers.basic import Embedding, Linear, basic_layers, project
 from jaxbart.layers.context import Context, Observer
+from jaxbart.layers.front_end import FrontEnd
 from jaxbart.layers.replaced import Replaced
 from jaxbart.layers.stack import Stack
-from jaxbart.layers.tokens import Tokens, are_vectors
+from jaxbart.layers.tokens import Tokens, are_vectors, check_frames
 
 
 @pytree
@@ -46,6 +47,7 @@ class Transformer(Layer):
 
     embedding: Any
     source_embedding: Any = None  # For the encoder, if it does not share `embedding`.
+    front_end: Any = None  # For the encoder, if it reads frames.
     encoder: Any = None
     decoder: Any = None
     head: Any = None
@@ -57,6 +59,8 @@ class Transformer(Layer):
         for name, part in params.items():
             if name in config.sides:
                 parts[name] = Stack(part, config, name)
+            elif name == "front_end":
+                parts[name] = FrontEnd(part, config)
             elif name == "head":
                 parts[name] = TaskHead(**basic_layers(part, block_spec(config, config.sides[-1])))
             elif name in ("embedding", "source_embedding", "output"):
@@ -92,9 +96,25 @@ class Transformer(Layer):
         """The tokens' embeddings. Vectors that stand in for ids are left as they are."""
         if are_vectors(ids):
             return jnp.asarray(ids)
+        if side == "encoder" and self.config.source_features:
+            check_frames(ids, self.config, "the source")
         embedding = (side == "encoder" and self.source_embedding) or self.embedding
         x = embedding(jnp.asarray(ids))
-        return x * math.sqrt(self.config.d_model) if self.config.scale_embedding else x
+        return x * math.sqrt(x.shape[-1]) if self.config.scale_embedding else x
+
+    def stack_input(self, tokens: Tokens, context: Context) -> Array:
+        """The ids, or the front end's vectors for any frames."""
+        if tokens.frames is None:
+            return tokens.ids
+        if isinstance(self.front_end, FrontEnd):
+            return self.front_end(tokens.frames, tokens.present, replace(context, token_mask=None))
+        vectors = self.front_end(tokens.frames)
+        if vectors.shape != (shape := (*tokens.ids.shape, self.config.stack("encoder").width)):
+            raise JaxbartError(
+                f"The front_end gives {vectors.shape}, and the encoder needs {shape}; change it, "
+                "or the config's source_strides."
+            )
+        return vectors
 
     def run_stack(
         self, side: Side, ids: Array, *source: Any, context: Context
@@ -105,19 +125,15 @@ class Transformer(Layer):
             return getattr(self, side)(self.embed(ids, side), *source, context=context)
 
     def encode_padded(
-        self,
-        ids: Int[Array, "*batch source"],
-        mask: Bool[Array, "*batch source"] | None,
-        context: Context,
+        self, source: Tokens, context: Context, *, has_padding: bool = True
     ) -> Float[Array, "*batch source model"]:
         """The encoder's output, for one example in each row."""
         if not self.config.has_encoder:
             raise JaxbartError("This model has no encoder; call its module for logits.")
-        source = Tokens.padded(self.config, ids, mask)
         context = replace(context, positions=source.positions, token_mask=source.present)
-        if mask is not None:
+        if has_padding:
             context = replace(context, mask=replace(context.mask, key_segments=source.examples))
-        return self.run_stack("encoder", ids, context=context)
+        return self.run_stack("encoder", self.stack_input(source, context), context=context)
 
     @jax.named_scope("memory")
     def memories(self, encoded: Float[Array, "*batch source model"], context: Context) -> Any:
@@ -227,7 +243,7 @@ def _final_states(
             types=tokens.types,
             dropout_key=keys[side],
         )
-        return model.run_stack(side, tokens.ids, *encoded, context=own)
+        return model.run_stack(side, model.stack_input(tokens, own), *encoded, context=own)
 
     if source is None:
         assert target is not None

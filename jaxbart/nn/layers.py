@@ -9,7 +9,7 @@ from jaxbart.config import Activation
 from jaxbart.functional import params
 from jaxbart.functional.rotary import Rotary
 from jaxbart.functional.spec import BlockSpec, attention_spec
-from jaxbart.layers import attention, basic, block, stack, transformer
+from jaxbart.layers import attention, basic, block, front_end, stack, transformer
 from jaxbart.nn.base import LinearSettings, Module, NormSettings
 
 
@@ -313,6 +313,10 @@ class Stack(Module, stack.Stack):
         layer = super().as_layers()
         layer.remat = nnx.remat  # Flax's form lets a layer sow, and advance its random streams.
         return layer
+
+
+class FrontEnd(Module, front_end.FrontEnd):
+    """Turns frames into an encoder's input. Only a model builds one."""
 
 
 class TaskHead(Module, transformer.TaskHead):

@@ -13,7 +13,7 @@ from jaxbart.functional.meshes import on_any_mesh
 from jaxbart.functional.params import Params, parameter_shapes, parameter_spec
 from jaxbart.layers import functions, transformer
 from jaxbart.layers.context import Observer, Patch
-from jaxbart.layers.tokens import check_ids, given_tokens
+from jaxbart.layers.tokens import Source, given_tokens
 from jaxbart.nn.base import LinearSettings, Module, blank
 from jaxbart.nn.description import describe
 
@@ -130,11 +130,11 @@ class Transformer(Module, transformer.Transformer):
 class _WithEncoder(Transformer):
     def encode(
         self,
-        source_ids: Int[Array, "*batch source"],
+        source_ids: Source,
         *,
         source_mask: Bool[Array, "*batch source"] | None = None,
         dropout_key: Array | None = None,
-    ) -> Float[Array, "*batch source model"]:
+    ) -> Float[Array, "*batch length model"]:
         """The encoder's final hidden states.
 
         Args:
@@ -142,7 +142,7 @@ class _WithEncoder(Transformer):
             source_mask: false at padding.
             dropout_key: a random key. Without one, there is no dropout.
         """
-        check_ids(source_ids, self.config, "source_ids")
+        given_tokens(self.config, "source_ids", source_ids)  # It checks them.
         return functions.encode(self, self.config, source_ids, source_mask, dropout_key=dropout_key)
 
 
@@ -161,7 +161,7 @@ class EncoderDecoder(_WithEncoder):
 
     def __call__(
         self,
-        source_ids: Int[Array, "*batch source"] | None,
+        source_ids: Source | None,
         target_ids: Int[Array, "*batch target"],
         *,
         source_mask: Bool[Array, "*batch source"] | None = None,

@@ -4,4 +4,5 @@ from importlib.util import find_spec
 
 
 def missing_packages() -> list[str]:
-    return [name for name in ("fastapi", "prometheus_client", "uvicorn") if not find_spec(name)]
+    needed = ("fastapi", "prometheus_client", "python_multipart", "uvicorn")
+    return [name for name in needed if not find_spec(name)]

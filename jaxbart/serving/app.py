@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from jaxbart import __version__
-from jaxbart.serving import huggingface, openai, openai_chat, reranking
+from jaxbart.serving import huggingface, openai, openai_audio, openai_chat, reranking
 from jaxbart.serving.gate import Gate
 from jaxbart.serving.responses import error_response
 from jaxbart.serving.service import Service
@@ -21,10 +21,13 @@ def create_app(service: Service, api_key: str | None) -> FastAPI:
         responses={"4XX": {"description": "The request was refused, and `error` says why."}},
     )
     app.state.service = service
-    app.include_router(huggingface.router_for(service.runtime))
+    if service.runtime.config.source_features:
+        app.include_router(openai_audio.router)
+    else:
+        app.include_router(huggingface.router_for(service.runtime))
+        app.include_router(openai_chat.router)
+        app.include_router(reranking.router)
     app.include_router(openai.router)
-    app.include_router(openai_chat.router)
-    app.include_router(reranking.router)
 
     @app.get("/health", tags=["Server"])
     async def health() -> dict[str, str]:

@@ -6,6 +6,7 @@ from http import HTTPStatus
 from jaxbart.errors import JaxbartError
 
 TEXT_GENERATION_TOKENS = 256  # The default of that task's pipeline in `transformers`.
+RECORDING_BYTES = 26 * 2**20  # OpenAI's limit on a file, and room for the rest of its form.
 
 
 class Refusal(JaxbartError):
@@ -27,6 +28,7 @@ class Limits:
     requests: int = 256  # Running or waiting.
     inputs: int = 2048  # In one request: texts, sentences, samples, labels or candidates.
     translated_characters: int = 2**18
+    audio_seconds: int = 3600
     beams: int = 8
     input_tokens: int = 2048  # Or the model's maximum length, if that is smaller.
     new_tokens: int = 512

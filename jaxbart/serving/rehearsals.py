@@ -1,10 +1,12 @@
-"""Compile ahead for a model that does not generate: a classifier, an embedder and the like."""
+"""Compile ahead for a model whose task is not text to text, such as a classifier or Whisper."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from jaxbart.config import Head
+import numpy as np
+
+from jaxbart.config import SAMPLE_RATE, Head
 from jaxbart.serving.programs import padded_lengths
 from jaxbart.tasks.answer import Answerer
 from jaxbart.tasks.base.passes import SHORT_ROWS
@@ -14,6 +16,7 @@ from jaxbart.tasks.classify import Classifier
 from jaxbart.tasks.embed import Embedder
 from jaxbart.tasks.fill_mask import MaskFiller
 from jaxbart.tasks.tag import Tagger
+from jaxbart.tasks.transcribe import Transcriber
 
 _SPARE_TOKENS = 12  # For special tokens, a number, and a question or a mask.
 # Short texts are the ones that pile up into batches, so those are compiled for every batch size.
@@ -30,6 +33,9 @@ _MAIN_TASKS: dict[Head, tuple[Callable[[Runtime], Task[Any, Any]], Callable[[str
 
 def main_task_rehearsals(runtime: Runtime) -> Iterator[Callable[[], object]]:
     """Calls that run the model's main task on texts of each length."""
+    if runtime.config.source_features:  # One window, and then a batch of them.
+        hiss = np.random.default_rng(0).normal(0, 0.01, SAMPLE_RATE)
+        yield from (partial(run_all, Transcriber(runtime), [hiss] * count) for count in (1, 2))
     if runtime.config.head == "language":
         return
     kind, input_around = _MAIN_TASKS[runtime.config.head]

@@ -13,13 +13,15 @@ import jax
 from jaxbart.backends.profile import CPU, profile_for
 from jaxbart.decoding import Sequences
 from jaxbart.decoding.defaults import MAXIMA, MINIMA
+from jaxbart.engine.examples import of_frames
 from jaxbart.engine.requests import Request, Ticket
 from jaxbart.errors import JaxbartError, blamed_on, require, require_choice, require_integer
 from jaxbart.hub.checkpoint import require_tokenizer
+from jaxbart.layers.tokens import check_frames
 from jaxbart.structured.stops import before_stop
 from jaxbart.tasks.base.arguments import LARGEST_BATCH, DecodingArguments, GenerationSettings, Long
 from jaxbart.tasks.base.runtime import SUMMARIES, Runtime
-from jaxbart.tasks.base.sources import CUT_OR_REFUSE, Source, prompt_ids, source_parts
+from jaxbart.tasks.base.sources import CUT_OR_REFUSE, Source, given_frames, prompt_ids, source_parts
 from jaxbart.tasks.generating.options import options_for
 from jaxbart.tasks.generating.results import (
     Result,
@@ -33,7 +35,7 @@ from jaxbart.tasks.generating.stages import submit_in_stages
 
 # Requests are submitted this many batches at a time, and as many again wait behind them.
 _BATCHES_AHEAD = 2
-Parts = list[list[int]]
+Parts = list[Any]  # Each is a list of ids, or an array of frames.
 
 
 class TaskInRounds[Item]:
@@ -93,6 +95,8 @@ class Generation(TaskInRounds[Parts]):
         self._numbers = itertools.count(first_number)
 
     def prepare(self, input: Source, name: str) -> Parts:
+        if self._runtime.config.source_features:
+            return [given_frames(self._runtime, input, name)]
         if self._runtime.config.has_encoder:
             parts = source_parts(self._runtime, input, name, self._long, self.source_prefix)
             if len(parts) > 1 and (self.options.trie or self.options.pattern):
@@ -110,14 +114,19 @@ class Generation(TaskInRounds[Parts]):
             self.options.check_fits(config.vocab_size, positions, len(ids))
         return [ids]
 
-    def request(self, ids: Sequence[int], number: int) -> Request:
+    def request(self, source: Any, number: int) -> Request:
         """`number` is the input's place, which with the seed decides its random draws."""
-        options = self.options
+        options, ids, frames = self.options, source, None
+        if self._runtime.config.source_features:
+            check_frames(source, self._runtime.config, "the source")
+            ids, frames = of_frames(self._runtime.config, source).values()
         if self._minimum_yields:
             # A model that must write nearly as much as it has read invents the rest.
             shortest = min(options.shortest, len(ids) // 2)
             options = replace(options, min_length=shortest, min_new_tokens=None)
-        return Request(ids, options, self._seed, number, self._batch_size, self._drafts)
+        return Request(
+            ids, options, self._seed, number, self._batch_size, self._drafts, frames=frames
+        )
 
     def first_round(self, parts: Parts, number: int) -> Round:
         return Round([self.request(ids, number) for ids in parts], _as_one)

@@ -111,7 +111,7 @@ class Scorer:
         else:
             ids = given_ids(target, name)
         _require_room(len(ids), runtime.window, name)
-        check_ids(np.asarray(ids), runtime.config, name)
+        check_ids(np.asarray(ids), runtime.config, name, "decoder")
         return ids
 
     def _whole_text(self, text: Source, name: str) -> list[Example]:

@@ -209,6 +209,7 @@ CLASSES = {
     "RobertaTokenizer": ROBERTA,
     "T5Tokenizer": T5,
     "TokenizersBackend": GENERIC,
+    "WhisperTokenizer": GPT2,
     "XLMRobertaTokenizer": XLM_ROBERTA,
 }
 BY_MODEL_TYPE = {
@@ -226,5 +227,6 @@ BY_MODEL_TYPE = {
     "roberta": "RobertaTokenizer",
     "t5": "T5Tokenizer",
     "t5gemma": "GemmaTokenizer",
+    "whisper": "WhisperTokenizer",
     "xlm-roberta": "XLMRobertaTokenizer",
 }

@@ -74,9 +74,9 @@ def checked(setting: Field[Any], value: Any) -> Any:
 
 TaskKind = Literal[
     "seq2seq", "denoise", "classify", "regress", "tag", "span", "masked-lm", "causal-lm", "embed",
-    "chat", "preference", "reward",
+    "chat", "preference", "reward", "transcribe",
 ]  # fmt: skip
-Metric = Literal["loss", "rouge", "bleu", "accuracy", "f1", "mrr", "reward", "custom_loss"]
+Metric = Literal["loss", "rouge", "bleu", "accuracy", "f1", "mrr", "reward", "wer", "custom_loss"]
 WRITING_TASKS: tuple[TaskKind, ...] = ("seq2seq", "chat", "preference", "reward")
 BUILT_IN_REWARDS = ("rouge", "bleu")
 BART_NOISES = ("masking", "deletion", "infilling", "permutation", "rotation")
@@ -88,7 +88,7 @@ _OF_TEXT_ALONE = ("denoise", "masked-lm", "causal-lm")
 # Settings, and single values of settings, that only some tasks read.
 _TASKS_THAT_READ: dict[str, tuple[TaskKind, ...]] = {
     "pair_field": ("classify", "regress", "span", "preference"),
-    "target_field": (*WRITING_TASKS, "classify", "regress", "tag", "span", "embed"),
+    "target_field": (*WRITING_TASKS, "classify", "regress", "tag", "span", "embed", "transcribe"),
     "embed_temperature": ("embed",),
     "source_prefix": WRITING_TASKS,
     "target_language": WRITING_TASKS,
@@ -102,6 +102,7 @@ _TASKS_THAT_READ: dict[str, tuple[TaskKind, ...]] = {
     "metric=rouge": WRITING_TASKS,
     "metric=bleu": WRITING_TASKS,
     "metric=f1": (*WRITING_TASKS, "classify", "tag", "span"),
+    "metric=wer": (*WRITING_TASKS, "transcribe"),
     "metric=mrr": ("embed",),
 }
 # What each part of a mixture may set for itself, beside its weight.

@@ -75,7 +75,9 @@ def flops_per_token(
         flops = sum(forward(config, x, x) for x in lengths.values()) * (2 + trained_share)
     else:
         whole, frozen = forward(config, lengths["source"], lengths["target"]), 0
-        if not any(x.startswith(("encoder", "embedding", "source_embedding")) for x in trained):
+        if not any(
+            x.startswith(("encoder", "embedding", "source_embedding", "front_end")) for x in trained
+        ):
             encoder = replace(config, decoder_layers=0, head="none", labels=())
             frozen = forward(encoder, lengths["source"], 1)
         flops = frozen + (whole - frozen) * (2 + trained_share)

@@ -36,7 +36,8 @@ def measure_texts(objective: Objective, weights: Any) -> Metrics:
         found = metrics.rouge(outputs, references)
         found["rouge"] = metrics.mean_rouge(found)
     else:
-        found = (metrics.bleu if recipe.metric == "bleu" else metrics.squad)(outputs, references)
+        name = recipe.metric if recipe.metric in ("bleu", "wer") else "squad"
+        found = metrics.compare([name], outputs, references)
     samples = [
         {"source": record.text[:_SAMPLE_LENGTH], "output": output, "reference": wanted[0]}
         for record, output, wanted in zip(records[:_SAMPLES], outputs, references, strict=False)

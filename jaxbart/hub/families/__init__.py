@@ -12,9 +12,10 @@ from jaxbart.hub.families.llama import LLAMA, QWEN3
 from jaxbart.hub.families.modernbert import MODERNBERT
 from jaxbart.hub.families.t5 import MT5, T5, UMT5
 from jaxbart.hub.families.t5gemma import T5GEMMA
+from jaxbart.hub.families.whisper import WHISPER
 from jaxbart.hub.family import NATIVE, Family
 
-_ENCODER_DECODERS = (BART, MBART, MARIAN, PEGASUS, M2M100, T5, MT5, UMT5, T5GEMMA)
+_ENCODER_DECODERS = (BART, MBART, MARIAN, PEGASUS, M2M100, T5, MT5, UMT5, T5GEMMA, WHISPER)
 _ENCODERS = (BERT, ROBERTA, XLM_ROBERTA, MPNET, DISTILBERT, MODERNBERT)
 _DECODERS = (GPT2, LLAMA, QWEN3)
 FAMILIES = {family.model_type: family for family in (*_ENCODER_DECODERS, *_ENCODERS, *_DECODERS)}

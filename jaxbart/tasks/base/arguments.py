@@ -7,7 +7,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, Literal, NamedTuple, TypedDict, get_args, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict, cast, get_args, get_origin
 
 from jaxbart.errors import JaxbartError, require, require_choice, require_integer, suggestion
 
@@ -167,6 +167,16 @@ class ScoreArguments(_Task, Languages, total=False):
     batch_size: Annotated[int, Setting(4, _BATCH_SIZE)]
 
 
+class TranscribeArguments(TypedDict, total=False):
+    language: Annotated[str | None, Setting(None, "A code such as de; by default it is detected.")]
+    translate: Annotated[bool | None, Setting(None, "Write English, whatever is spoken.")]
+    timestamps: Annotated[bool, Setting(True, "Have the model time each segment.")]
+    num_beams: Annotated[int | None, Setting(None, "By default 5, or 1 with a temperature.")]
+    temperature: Annotated[float, Setting(0.0, "Above 0, sample.")]
+    seed: Annotated[int | None, Setting(None, "Make samples repeatable.")]
+    batch_size: Annotated[int | None, Setting(None, "The most windows of 30 seconds at once.")]
+
+
 @functools.cache
 def declared(arguments: Any) -> dict[str, tuple[Any, ...]]:
     """The type and the `Setting` of each argument that has one."""
@@ -182,7 +192,7 @@ def with_defaults[Arguments](arguments: type[Arguments], given: Mapping[str, Any
             f"There is no setting {name}.{suggestion(name, known)} There are {', '.join(known)}."
         )
     settings: Any = dict.fromkeys(known)
-    for name, (kind, setting) in declared(arguments).items():
+    for name, (kind, setting) in declared(cast(Any, arguments)).items():
         value = settings[name] = given.get(name, setting.default)
         if value is setting.default:
             continue
@@ -190,7 +200,8 @@ def with_defaults[Arguments](arguments: type[Arguments], given: Mapping[str, Any
         if get_origin(kind) is Literal:
             require_choice(name, value, get_args(kind))
         require(kind is not bool or value in (True, False), name, value, "true or false")
-    require_integer("batch_size", settings["batch_size"], 1, LARGEST_BATCH)
+        if name == "batch_size":
+            require_integer(name, value, 1, LARGEST_BATCH)
     return settings | given
 
 

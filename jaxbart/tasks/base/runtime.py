@@ -44,7 +44,8 @@ class Runtime:
     ) -> None:
         self.settings, self.config = checkpoint.settings, checkpoint.settings.config
         self.optional_tokenizer = checkpoint.tokenizer
-        self.window = self.config.max_position_embeddings  # The maximum length; servers lower it.
+        # An input's maximum length. Servers lower it.
+        self.window = self.config.stack(self.config.sides[0]).max_positions
         self.weights = WeightStore(
             as_model(checkpoint.params, self.config), sharding, tensor_devices
         )

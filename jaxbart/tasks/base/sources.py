@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxbart.errors import JaxbartError, TruncationWarning, blamed_on, is_integer, is_list_of
-from jaxbart.layers.tokens import check_ids
+from jaxbart.layers.tokens import check_frames, check_ids
 from jaxbart.tasks.base.arguments import Long
 from jaxbart.tasks.base.runtime import Runtime
 from jaxbart.tokenize.sentences import even_parts
@@ -158,3 +158,11 @@ def given_ids(source: Any, name: str) -> list[int]:
     if not is_list_of(source, is_integer):
         raise JaxbartError(f"{name} must be text or a list of token ids, not {source!r:.40}.")
     return [int(id) for id in source]
+
+
+def given_frames(runtime: Runtime, source: Any, name: str) -> np.ndarray:
+    check_frames(source, runtime.config, name)
+    frames = np.asarray(source)
+    if frames.ndim != 2 or not np.isfinite(frames).all():
+        raise JaxbartError(f"{name} must be one array [frames, features], of finite numbers.")
+    return frames

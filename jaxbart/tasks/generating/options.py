@@ -31,7 +31,7 @@ def options_for(runtime: Runtime, task: str | None, asked: Mapping[str, Any]) ->
     forced_bos = {**inherited, **asked}.get("forced_bos_token_id")
     asked = {**asked, **_texts_as_ids(runtime, asked, forced_bos), **as_automata(runtime, asked)}
     # An encoder-decoder answers its input and stops. A decoder alone, as GPT-2 is, just goes on.
-    window = runtime.window if config.has_encoder else None
+    window = min(runtime.window, config.max_position_embeddings) if config.has_encoder else None
     options = resolve_options(inherited, asked, window, config.max_position_embeddings)
     options.check_fits(config.vocab_size, config.max_position_embeddings)
     return options

@@ -63,7 +63,8 @@ def _shortened(runtime: Runtime, request: Request, length: int) -> Request:
     options = request.options
     prompt = len(options.prompt if runtime.config.has_encoder else request.ids)
     shortest, longest = (x.given(prompt) for x in (options.lower_bound, options.upper_bound))
-    is_generous = longest >= runtime.window or length == _FIRST_LENGTH_IF_SHORT
+    window = min(runtime.window, runtime.config.max_position_embeddings)
+    is_generous = longest >= window or length == _FIRST_LENGTH_IF_SHORT
     new_tokens = power_of_two_bucket(2 * (shortest - prompt), length, longest) - 1
     is_worth_it = is_generous and prompt + new_tokens <= longest // 2
     is_worth_it = is_worth_it and options.needed_tokens <= new_tokens // 2

@@ -12,6 +12,7 @@ from jaxbart.training.objectives.pairs import Embed
 from jaxbart.training.objectives.preference import Preference
 from jaxbart.training.objectives.reward import Reward
 from jaxbart.training.objectives.seq2seq import Seq2Seq
+from jaxbart.training.objectives.speech import Transcribe
 from jaxbart.training.objectives.unlabelled import (
     CausalLanguage,
     Denoise,
@@ -38,6 +39,7 @@ _BY_TASK: dict[TaskKind, type[Objective]] = {
     "chat": Chat,
     "preference": Preference,
     "reward": Reward,
+    "transcribe": Transcribe,
 }
 
 

@@ -9,13 +9,13 @@ from jaxtyping import Array
 
 from jaxbart.config import Head, Side
 from jaxbart.decoding import Options
-from jaxbart.engine.examples import IGNORED, Batch, Example
+from jaxbart.engine.examples import IGNORED, Batch, Example, of_frames
 from jaxbart.errors import JaxbartError, TruncationWarning, blamed_on
 from jaxbart.files.records import ReadOptions, Record, read_records
 from jaxbart.files.rows import Field, field_or_default
 from jaxbart.hub.checkpoint import Checkpoint
 from jaxbart.hub.settings import Settings
-from jaxbart.layers.tokens import check_ids
+from jaxbart.layers.tokens import check_frames, check_ids
 from jaxbart.tasks.base.runtime import Runtime
 from jaxbart.tokenize.tokenizer import Tokenizer, Wrapped
 from jaxbart.training.data import pipeline
@@ -85,7 +85,8 @@ class Objective:
     def examples_of(self, *values: Any) -> Iterator[Example]:
         """The examples of one row. Each has ids under `source` or `target` or both, and `labels`.
 
-        Any other name goes to `batch.extras`: one number, or one for each of the labels.
+        If the config has `source_features`, `source` is an array of frames. Any other name goes
+        to `batch.extras`: one number, or one for each of the labels.
 
         Args:
             *values: the row's, one for each of `columns`.
@@ -169,8 +170,9 @@ class Objective:
     def batch_shape(
         cls, recipe: Recipe, sources: Sequence[pipeline.Source]
     ) -> pipeline.PackedShape:
-        per_example = sources[0].train.per_example
-        return pipeline.batch_shape(sources, recipe.batch_tokens, per_example, cls.packs)
+        corpus = sources[0].train
+        packs = cls.packs and "frames" not in corpus.total  # A front end would mix the examples.
+        return pipeline.batch_shape(sources, recipe.batch_tokens, corpus.per_example, packs)
 
     @property
     def has_own_loss(self) -> bool:
@@ -186,8 +188,13 @@ class Objective:
         self._too_long = 0
         is_counted = (self.columns or self.has_own_loss) and not self.sees_whole_batch
         for example in self._from_records(records):
-            for side in example.keys() & {"source", "target"}:
-                check_ids(np.asarray(example[side]).T, self.config, f"A text of {origin}")
+            if "frames" in example or self.config.source_features:
+                check_frames(example.get("frames"), self.config, f"each source of {origin}")
+            elif "source" in example:
+                check_ids(np.asarray(example["source"]), self.config, f"A text of {origin}")
+            if "target" in example:
+                target = np.asarray(example["target"]).T
+                check_ids(target, self.config, f"A text of {origin}", self.config.sides[-1])
             # That entry tells a row's examples from its spare places.
             yield example | {"present": 1} if is_counted else example
         if self._too_long:
@@ -229,7 +236,16 @@ class Objective:
         for record in records:
             with blamed_on(record.place):
                 examples = self.examples_of(*record.values)
-                yield from filter(self._is_usable, examples) if self.columns else examples
+                if self.columns:
+                    examples = filter(self._is_usable, map(self._with_positions, examples))
+                yield from examples
+
+    def _with_positions(self, example: Example) -> Example:
+        """A user gives frames as the `source`."""
+        if not (self.config.source_features and isinstance(example, dict) and "source" in example):
+            return example
+        check_frames(frames := np.asarray(example["source"]), self.config, "its source")
+        return example | of_frames(self.config, frames)
 
     def _is_usable(self, example: Example) -> bool:
         """For a user's example, which is never cut: only they know where it may be."""
@@ -246,12 +262,12 @@ class Objective:
                 f"For this model, each example is a dictionary with {', '.join(sides)} and labels."
             )
         length = len(example[sides[-1]])
-        for name in example.keys() - {"source", "types"}:
+        for name in example.keys() - {"source", "types", "frames"}:
             if np.shape(example[name])[:1] not in ((), (length,)):
                 raise JaxbartError(
                     f"it has {len(example[name])} {name} for {length} tokens; give one each."
                 )
-        longest = max(len(example[side]) for side in sides)
+        longest = length if "frames" in example else max(len(example[side]) for side in sides)
         if longest > self.limit and self.recipe.long == "truncate":
             raise JaxbartError(f"it has {longest:,} tokens; cut it to `limit` in examples_of.")
         return not self.skips(longest)

@@ -17,7 +17,7 @@ STEP_METRICS = (
     *("step", "loss", "grad_norm", "labels", "tokens", "learning_rate", "seconds", "samples"),
     *("tokens_per_second", "arithmetic_share", "signal", "custom_loss"),
 )
-_SCORES = ("accuracy", "f1", "exact_match", "bleu", "rouge", "mrr", "recall_at_")
+_SCORES = ("accuracy", "f1", "exact_match", "bleu", "rouge", "mrr", "recall_at_", "wer")
 
 
 def own_names(lines: Iterable[Metrics]) -> list[str]:
@@ -59,7 +59,7 @@ def score_name(recipe: Recipe) -> str:
 
 def best_of(recipe: Recipe, validations: Iterable[Metrics]) -> Metrics | None:
     """The best validation. On a tie, it is the earliest."""
-    sign = -1 if recipe.metric in ("loss", "custom_loss") else 1
+    sign = -1 if recipe.metric in ("loss", "custom_loss", "wer") else 1
     return max(validations, key=lambda metrics: sign * metrics[score_name(recipe)], default=None)
 
 

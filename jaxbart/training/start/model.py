@@ -85,6 +85,8 @@ def module_from(function: Callable[[Config], Any], start: Checkpoint, *, copies:
 
 
 def _with_languages(recipe: Recipe, model: Checkpoint) -> Checkpoint:
+    if recipe.task == "transcribe":  # Each example names its own.
+        return model
     tokenizer, options = require_tokenizer(model.tokenizer), model.settings.options
     tokenizer = tokenizer.for_languages(recipe.source_language, recipe.target_language)
     if any(part.task in WRITING_TASKS for part in recipe.parts.values()):

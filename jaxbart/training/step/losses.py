@@ -104,7 +104,8 @@ def seq2seq_examples(
     for index, example in enumerate(examples):
         for name, ids in example.items():
             ids = ids if config.has_encoder else [x for x in ids if x != IGNORED]
-            check_ids(np.asarray(ids), config, f"The {name} of example {index}")
+            side: Any = None if name == "source" else "decoder"
+            check_ids(np.asarray(ids), config, f"The {name} of example {index}", side)
     return examples
 
 

@@ -1,0 +1,1 @@
+"""The parts of transcribing: windows of sound, the rules of the search, and subtitles."""
