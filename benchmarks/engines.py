@@ -44,6 +44,8 @@ class Engine:
         python = sys.executable if name in ("jaxbart", "jax") else str(peers.interpreter())
         if name in ("ctranslate2", "onnx"):
             model = str(peers.converted(name, model, precision))
+        elif name == "faster_whisper":
+            model = str(peers.converted("ctranslate2", model, precision))
         elif name == "llama":
             model = str(llama_peer.converted(model))
             environment = (environment or {}) | llama_peer.environment()

@@ -22,6 +22,7 @@ from benchmarks.machine import THREADS, describe_cpu, stolen_seconds
 from benchmarks.report import Table, report
 from benchmarks.workers.protocol import Output
 from benchmarks.workloads import AMX_WORKLOADS, WORKLOADS, Entrant, Workload
+from jaxbart.analysis.metrics import wer
 from jaxbart.host import cpu_features
 
 OURS = Entrant("jaxbart", "jaxbart")
@@ -127,6 +128,9 @@ def measure(name: str, work: Workload, arguments: argparse.Namespace) -> Table:
         steal = 100 * (stolen_seconds() - stolen) / THREADS / (time.perf_counter() - began)
         for peer in peers or [OURS]:
             row = figures(replies[OURS.title], replies[peer.title]) | {"steal %": steal}
+            if work.task == "transcribe":
+                heard = ([x["text"] for x in replies[y.title][-1].outputs] for y in (OURS, peer))
+                row["word errors %"] = [wer(x, [y[1:] for y in inputs])["wer"] for x in heard]
             table[f"{name}, {precision}, over {peer.title}"] = row
             print(f"{name}, {precision}: {row['speed-up']:.2f} x {peer.title}", file=sys.stderr)
     return table

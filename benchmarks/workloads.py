@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
+from benchmarks import speech
 from benchmarks.articles import MODEL, read_field
 from benchmarks.machine import THREADS
 
@@ -94,6 +96,7 @@ def _openvino(*batch_sizes: int) -> tuple[Entrant, ...]:
 _T5, _MINILM = "google-t5/t5-small", "sentence-transformers/all-MiniLM-L6-v2"
 _BASE, _SST2 = "facebook/bart-base", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 _GPT2, _SMOLLM2 = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+_WHISPER = "openai/whisper-base"
 _BEAM, _GREEDY = {"num_beams": 4}, {"num_beams": 1}
 _SAMPLED = _GREEDY | {"do_sample": True, "top_k": 50, "seed": 0}
 _EXACTLY_64 = {"min_new_tokens": 64, "max_new_tokens": 64}
@@ -170,6 +173,20 @@ WORKLOADS = {
             ("embed", _MINILM, 1000, {}),
         )
     },
+    "whisper-long": Workload(
+        _WHISPER,
+        "transcribe",
+        partial(speech.recordings, 1, 48),
+        (Entrant("faster-whisper", "faster_whisper", (None, 8)),),
+        {"language": "en"},
+    ),
+    "whisper-clips": Workload(
+        _WHISPER,
+        "transcribe",
+        partial(speech.recordings, 16, 1),
+        (Entrant("faster-whisper", "faster_whisper", settings={"replicas": THREADS}),),
+        {"language": "en"},
+    ),
     "train": Workload(_BASE, "train", _training_batches, _PYTORCH, precisions=("float32",)),
 }
 # The peers of these are at their best only on a processor with AMX.

@@ -31,6 +31,8 @@ def load(model: str, precision: Any, threads: int, task: str, release: str | Non
             return [{"vector": x} for x in embed(texts)[:, :SHOWN_FEATURES].tolist()]
         if task == "classify":
             return [{"label": x.label} for x in loaded.classify(texts)]
+        if task == "transcribe":  # Each is a file, and what is said in it.
+            return [{"text": x.text} for x in loaded.transcribe([x[0] for x in texts], **options)]
         if task == "chat":
             results = [loaded.chat([{"role": "user", "content": x}], **options)[0] for x in texts]
         elif task == "translate":
