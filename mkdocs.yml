@@ -36,7 +36,7 @@ plugins:
 nav:
   - index.md
   - tour.md
-  - Run a model: [usage.md, tasks.md, documents.md, chat.md, decoding.md, structured.md, serving.md]
+  - Run a model: [usage.md, tasks.md, documents.md, chat.md, decoding.md, structured.md, speech.md, serving.md]
   - Load your own: [families.md, checkpoints.md, tokenizers.md]
   - Train one: [training.md, post-training.md, experiments.md]
   - Write JAX with it: [blocks.md, from-flax.md]

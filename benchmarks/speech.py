@@ -19,9 +19,13 @@ _FEWEST_WORDS = 8
 Recording = tuple[str, str]  # A WAV file, and what is said in it.
 
 
+def is_installed() -> bool:
+    return _TEXTS.exists() and _SOUNDS.exists()
+
+
 def recordings(count: int, prompts_in_each: int, _: Path) -> list[Recording]:
     """Whole sentences, with no digit that could be written in two ways."""
-    if not (_TEXTS.exists() and _SOUNDS.exists()):
+    if not is_installed():
         sys.exit(f"error: the rows of speech need Debian's packages {_PACKAGES}; install them.")
     lines = gzip.decompress(_TEXTS.read_bytes()).decode().splitlines()
     prompts = [

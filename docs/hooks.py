@@ -20,6 +20,8 @@ MOVED = {
 }
 # What the tasks return, under `jaxbart.tasks`. They have a page, though no package exports them.
 _RESULTS = (
+    "speech.transcripts.Transcript",
+    "speech.transcripts.Segment",
     "answer.Answer",
     "classify.Classification",
     "fill_mask.Filling",

@@ -32,7 +32,9 @@ _NO_SPEECH_LIMIT, _SURE_LOG_PROB = 0.6, -0.7
 _SURE_LANGUAGE = math.log(0.5)
 # A loop is a text that compresses this well, and has more tokens than anyone speaks.
 _LOOP_COMPRESSION, _MOST_TOKENS_IN_A_TICK, _PENALTIES_FOR_A_LOOP = 2.4, 0.2, (1.3, 2.0)
-_FEWEST_TICKS_TO_GO_ON = 25  # Of loud sound, after what the model has written.
+# Times are inexact, so only this many ticks of loud sound show that the model stopped too soon.
+_FEWEST_TICKS_TO_GO_ON = 50
+_LONG_SEGMENT_TICKS = 100  # One this long is invented, if nothing in it is lively.
 
 _log_mel = jax.jit(log_mel, static_argnums=1)
 
@@ -139,7 +141,7 @@ class Transcriber:
             has_times=has_times,
             not_first=np.array(as_ids(stored.get("begin_suppress_tokens")), np.int32),
             latest_first_time=stored.get("max_initial_timestamp_index") or 50,
-            sound_until=int(window.loud_ticks[:-_FEWEST_TICKS_TO_GO_ON].max(initial=0)),
+            sound_until=int(window.loud_ticks[: -_FEWEST_TICKS_TO_GO_ON // 2].max(initial=0)),
             no_speech_limit=no_speech_limit,
             end=tokens.end,
             languages=range(ids[0], ids[-1] + 1) if ids else range(0),
@@ -186,7 +188,7 @@ class Transcriber:
             result = again(max_new_tokens=self._runtime.config.max_position_embeddings - 1)
         for penalty in _PENALTIES_FOR_A_LOOP:
             result = again(repetition_penalty=penalty) if self._loops(window, result) else result
-        return result
+        return result if any(map(str.isalnum, self._text_of(result))) else None
 
     def _is_sure(self, window: Window, result: Result) -> bool:
         pairs = zip(result.tokens, result.log_probs, strict=True)
@@ -195,7 +197,7 @@ class Transcriber:
         return is_likely and not self._loops(window, result)
 
     def _loops(self, window: Window, result: Result) -> bool:
-        text = self._text([id for id in result.tokens if id < self._tokens.end]).encode()
+        text = self._text_of(result).encode()
         is_long = len(result.tokens) > _MOST_TOKENS_IN_A_TICK * window.ticks + 10
         is_long |= result.finish_reason == "length"
         return is_long and len(text) > _LOOP_COMPRESSION * len(zlib.compress(text))
@@ -215,11 +217,20 @@ class Transcriber:
                 start, ids = tick, []
         reached = 0 if ids or not spans else int(spans[-1][1])
         spans += [(start, window.ticks, ids)] if ids else []
+        is_lively = window.is_lively
+
+        def is_invented(start: float, end: float) -> bool:
+            own = is_lively[int(start) : int(end)]
+            return len(own) > _LONG_SEGMENT_TICKS and not own.any()
 
         def seconds(ticks: float) -> float:
             return (window.start + min(ticks * TICK, len(window.samples))) // 16 / 1000
 
-        return [Segment(seconds(a), seconds(b), self._text(x)) for a, b, x in spans], reached
+        kept = (span for span in spans if not is_invented(*span[:2]))
+        return [Segment(seconds(a), seconds(b), self._text(x)) for a, b, x in kept], reached
+
+    def _text_of(self, result: Result) -> str:
+        return self._text([id for id in result.tokens if id < self._tokens.end])
 
     def _text(self, ids: list[int]) -> str:
         return self._runtime.tokenizer.decode(ids)

@@ -8,8 +8,9 @@ import numpy as np
 from jaxbart.config import SAMPLE_RATE
 
 TICK = SAMPLE_RATE // 50  # Samples in the 20 ms that a timestamp counts.
-_SILENCE = 1e-4**2  # A mean square of -80 dB. Quiet recordings of speech are at -55.
-_PAUSE_TICKS, _LEAD_IN_TICKS, _LONGEST_LEAD_IN_TICKS = 15, 10, 50
+_SILENCE = 1e-4**2  # A mean square of -80 dB. Quiet recordings of speech go down to -67.
+_STEADY = 1.6  # Within a second, the power of a hiss or a hum changes by less than this factor.
+_SYLLABLE_TICKS, _PAUSE_TICKS, _SECOND_TICKS = 5, 15, 50
 
 
 class Window(NamedTuple):
@@ -30,10 +31,16 @@ class Window(NamedTuple):
         return padded.reshape(-1, TICK).var(1)
 
     @property
+    def is_lively(self) -> np.ndarray:
+        """For each tick, whether the sound around it rises and falls, as all speech does."""
+        power = _around(_around(self.power, _SYLLABLE_TICKS).mean(1), _SECOND_TICKS)
+        return power.max(1) > np.maximum(_STEADY * power.min(1), _SILENCE)
+
+    @property
     def loud_ticks(self) -> np.ndarray:
         """Those within 15 dB of the window's loudest tenth, as speech is and its pauses are not."""
         power = self.power
-        return np.flatnonzero(power > max(np.quantile(power, 0.9) / 30, _SILENCE))
+        return np.flatnonzero(self.is_lively & (power > np.quantile(power, 0.9) / 30))
 
 
 def windows(blocks: Iterable[np.ndarray], size: int, *, keeps_a_clip: bool) -> Iterator[Window]:
@@ -41,16 +48,22 @@ def windows(blocks: Iterable[np.ndarray], size: int, *, keeps_a_clip: bool) -> I
     blocks, rest = iter(blocks), Window(0, np.zeros(0, np.float32))
     while len((rest := _filled(rest, blocks, size)).samples):
         power, is_last = rest.power, len(rest.samples) <= size
-        silent = int(np.append(power > _SILENCE, True).argmax())
+        silent = int(np.append(rest.is_lively, True).argmax())
         is_kept_whole = keeps_a_clip and is_last and rest.start == 0
         if silent == len(power):
             rest = Window(rest.start + len(rest.samples), rest.samples[:0])
-        elif silent > _LONGEST_LEAD_IN_TICKS and not is_kept_whole:
-            rest = rest.after(silent - _LEAD_IN_TICKS)
+        elif silent > _SECOND_TICKS // 2 and not is_kept_whole:
+            rest = rest.after(silent)
         else:
             end = len(power) if is_last else _quietest_late_tick(power[: size // TICK])
             yield Window(rest.start, rest.samples[: end * TICK])
             rest = rest.after(end)
+
+
+def _around(values: np.ndarray, count: int) -> np.ndarray:
+    """For each value, a row of its neighbours."""
+    padded = np.pad(values, (count // 2, (count - 1) // 2), "reflect")
+    return np.lib.stride_tricks.sliding_window_view(padded, count)
 
 
 def _filled(rest: Window, blocks: Iterator[np.ndarray], size: int) -> Window:
