@@ -1,6 +1,6 @@
 """Speech to text, for recordings of any length."""
 
-import itertools
+import collections
 import math
 import statistics
 import zlib
@@ -69,15 +69,26 @@ class Transcriber:
         return Audio.of(input, name)
 
     def run(self, items: Iterable[Audio]) -> Iterator[Transcript]:
-        ahead, behind = itertools.tee(part for audio in items for part in self._parts(audio))
-        results = self._generation.decode(self._request(x, y.language) for y, x in ahead if x)
-        for recording, window in behind:
-            if window is None:
-                yield _finished(recording)
-                continue
-            self._add(recording, window, next(results))
+        waiting = collections.deque[tuple[_Recording, Window | None]]()
+
+        def requests() -> Iterator[Request]:
+            for recording, window in (part for audio in items for part in self._parts(audio)):
+                waiting.append((recording, window))
+                yield from [self._request(window, recording.language)] if window else []
+
+        def finished() -> Iterator[Transcript]:
+            while waiting and waiting[0][1] is None:
+                yield _finished(waiting.popleft()[0])
+
+        for result in self._generation.decode(requests()):
+            yield from finished()
+            recording, window = waiting.popleft()
+            assert window
+            self._add(recording, window, result)
             if self.on_progress:
                 self.on_progress((window.start + len(window.samples)) / SAMPLE_RATE)
+            yield from finished()
+        yield from finished()
 
     def _language_and_task(self) -> tuple[str | None, bool]:
         """As asked, or else as a checkpoint that was fine-tuned for one of them says."""

@@ -61,7 +61,7 @@ def test_the_search_keeps_to_the_format_and_times_only_go_forward(monkeypatch):
     [found] = whisper().transcribe([warble(15)])
     times = [time for x in found.segments for time in (x.start, x.end)]
     assert times == sorted(times)
-    assert 0 <= times[0] < 2 < times[-1] <= found.duration == 15
+    assert 0 <= times[0] < times[-1] <= found.duration == 15
     assert all(x.start < x.end for x in found.segments)
     for tokens in (x.tokens for x in outputs):
         kinds = "".join(
@@ -128,6 +128,8 @@ def test_the_first_sure_language_is_that_of_the_whole_recording(monkeypatch):
     monkeypatch.setattr(Generation, "decode", lambda _, asked: iter(list(asked) and next(script)))
     [found] = whisper().transcribe([warble(5)])
     assert (found.language, found.text) == ("de", "a b d")
+    times = [time for x in found.segments for time in (x.start, x.end)]
+    assert (times == sorted(times), times[0], times[-1]) == (True, 0, 5)
 
 
 @given(

@@ -168,6 +168,8 @@ def schedule_for(recipe: Recipe, config: Config, steps: int, first_steps: int) -
         warmup = min(first_steps // 10, _PAPERS_WARMUP)
     if recipe.model and recipe.task in ("preference", "reward"):  # These only nudge a model.
         peak = peak or (5e-5 if recipe.lora_rank else 5e-6)
+    elif recipe.task == "transcribe":  # With more, a few steps can make it mistake the language.
+        peak = peak or (1e-4 if recipe.lora_rank else 1e-5)
     elif recipe.model:
         peak = peak or (5e-4 if recipe.lora_rank else 5e-5)
     if recipe.schedule == "inverse-sqrt":
