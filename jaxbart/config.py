@@ -234,11 +234,8 @@ class Config:
         """
         names = ("layers", "attention_heads", "key_value_heads", "ffn_dim")
         layers, heads, shared, hidden = (getattr(self, f"{side}_{name}") for name in names)
-        width, length, kind = (
-            self.d_model,
-            self.max_position_embeddings,
-            self.position_embedding_type,
-        )
+        width, length = self.d_model, self.max_position_embeddings
+        kind = self.position_embedding_type
         if side == "encoder":
             width, length = self.encoder_width or width, self.encoder_max_positions or length
             kind = kind if self.encoder_position_type == "same" else self.encoder_position_type
@@ -320,15 +317,13 @@ class Config:
 
     def _check_dependent_fields(self) -> None:
         """Refuse a field that would have no effect, given the others."""
-        positions, scaling = (
-            " ".join(self.stack(x).positions for x in self.sides),
-            self.rotary_scaling,
-        )
+        positions = " ".join(self.stack(side).positions for side in self.sides)
+        scaling = self.rotary_scaling
         is_rotary, has_ramp = "rotary" in positions, scaling in ("llama3", "yarn")
-        may_differ = self.has_encoder and (self.has_decoder or self.head == "none")
+        may_differ = self.has_encoder and self.head == ("language" if self.has_decoder else "none")
         own = ("encoder_width", "encoder_max_positions", "encoder_position_type", "source_features")
         needs = {
-            **dict.fromkeys(own, (may_differ, "an encoder that has a decoder, or no head")),
+            **dict.fromkeys(own, (may_differ, "a bare encoder, or both stacks that generate")),
             "source_strides": (self.source_features > 0, "source_features"),
             "relative_bias_per_layer": ("relative" in positions, "relative positions"),
             "rotary_base": (is_rotary, "rotary positions"),

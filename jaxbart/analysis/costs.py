@@ -113,7 +113,7 @@ def module_costs(
     def full_cache(model: Transformer) -> DecoderCache:
         context, source = model.new_context(), tokens("encoder", source_length)
         mask = source.present if source else jnp.ones((batch, 0), bool)
-        encoded = model.encode_padded(source, context) if source else None
+        encoded = model.encode_padded(source.ids, mask, context, source.frames) if source else None
         return new_cache(model, beams * target_length, encoded, mask, context, beams)
 
     def step(model: Transformer, cache: DecoderCache) -> Any:

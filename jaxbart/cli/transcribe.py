@@ -36,9 +36,8 @@ def transcribe(
     from jaxbart.files.audio import Audio
 
     named = (x for x, suffix in _SUFFIXES.items() if output and output.suffix.lower() == suffix)
-    of_output = next(named, None)
-    format = format or of_output or "text"
-    paths = _destinations(files, output, format, is_folder=of_output is None)
+    format = format or next(named, "text")
+    paths = _destinations(files, output, format)
     recordings = [Audio.of(file, file) for file in files]
     runtime = startup.load_runtime(flags)
 
@@ -61,10 +60,9 @@ def transcribe(
             progress.start()
 
 
-def _destinations(
-    files: list[str], output: Path | None, format: Format, *, is_folder: bool
-) -> list[Any]:
+def _destinations(files: list[str], output: Path | None, format: Format) -> list[Any]:
     """A path for each file, or None for standard output."""
+    is_folder = output is not None and (output.is_dir() or not output.suffix)
     is_shared = not is_folder if output else format in ("srt", "vtt")
     if is_shared and len(files) > 1:
         raise JaxbartError("Each recording needs a file of its own; give a folder as --output.")

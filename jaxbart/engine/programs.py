@@ -77,10 +77,9 @@ def empty_state(flat: FlatModel, plan: Plan, *, slots: int, max_source_length: i
 
     def cache_for_any_source() -> DecoderCache:
         source = Tokens.blank(model.config, "encoder", slots, max_source_length)
-        encoded = model.encode_padded(source, context) if has_encoder else None
-        return new_cache(
-            model, plan.slots, encoded, source.present, context, plan.beams * plan.depth
-        )
+        ids, mask, frames = source.ids, source.present, source.frames
+        encoded = model.encode_padded(ids, mask, context, frames) if has_encoder else None
+        return new_cache(model, plan.slots, encoded, mask, context, plan.beams * plan.depth)
 
     cache = jax.tree.map(jnp.zeros_like, jax.eval_shape(cache_for_any_source))
     cache = divide_by_heads(cache, flat)
@@ -97,7 +96,7 @@ def encode_sources(flat: FlatModel, sources: Tokens) -> Float[Array, "row length
     if sources.ids.shape[-1] <= LONGEST_SHARED_ROW:
         return model.final_states(sources, None, context)
     # A longer row holds one source, and cuDNN needs to know that.
-    return model.encode_padded(sources, context)
+    return model.encode_padded(sources.ids, sources.present, context, sources.frames)
 
 
 # By default XLA's CPU scheduler would project every layer's memory before it stored any.

@@ -104,8 +104,9 @@ def generate_tokens(
     context = model.new_context(skips_padding=True)
     if config.has_encoder:
         is_encoded = encoder_outputs is not None
-        padded = Tokens.padded(config, given.ids, mask)._replace(frames=given.frames)
-        encoded = given.ids if is_encoded else model.encode_padded(padded, context)
+        encoded = given.ids
+        if not is_encoded:
+            encoded = model.encode_padded(given.ids, mask, context, given.frames)
         inputs = _Inputs(model, encoded, None)
         prompts = padded_ids([own.prompt for own in each], batch)
     else:

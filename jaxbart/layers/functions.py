@@ -25,7 +25,7 @@ from jaxbart.layers.attention import CrossAttention, SelfAttention
 from jaxbart.layers.block import Block, FeedForward
 from jaxbart.layers.cache import Cache
 from jaxbart.layers.decoder import DecoderCache, decode, new_cache, require_decoding
-from jaxbart.layers.tokens import Source, Tokens, check_vectors, given_tokens
+from jaxbart.layers.tokens import Source, check_vectors, given_tokens
 from jaxbart.layers.transformer import Transformer, as_model
 
 
@@ -270,12 +270,11 @@ def encode(
     """
     model = as_model(params, config).as_layers()
     context = model.new_context(types=type_ids, dropout_key=dropout_key)
-    source = (
-        given_tokens(config, "ids", ids, mask)
-        if config.source_features
-        else Tokens.padded(config, ids, mask)
-    )
-    encoded = model.encode_padded(source, context, has_padding=mask is not None)
+    frames = None
+    if config.source_features:
+        source = given_tokens(config, "ids", ids, mask)
+        ids, mask, frames = source.ids, source.present, source.frames
+    encoded = model.encode_padded(ids, mask, context, frames)
     return jnp.float32(encoded) if context.dtype else encoded
 
 

@@ -44,10 +44,8 @@ class Tokens(NamedTuple):
         """`mask` is false at frames of padding."""
         step = config.frames_per_position
         if mask is not None:
-            frames, mask = (
-                jnp.where(jnp.asarray(mask, bool)[..., None], frames, 0),
-                mask[..., ::step],
-            )
+            frames = jnp.where(jnp.asarray(mask, bool)[..., None], frames, 0)
+            mask = mask[..., ::step]
         spare = [(0, 0)] * (frames.ndim - 2) + [(0, -frames.shape[-2] % step), (0, 0)]
         frames = jnp.pad(frames, spare)
         ids = jnp.zeros(frames[..., ::step, 0].shape, int)

@@ -7,7 +7,7 @@ from typing import Any, Self, cast
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxbart.config import Config, Precision, Side
 from jaxbart.errors import JaxbartError
@@ -125,13 +125,18 @@ class Transformer(Layer):
             return getattr(self, side)(self.embed(ids, side), *source, context=context)
 
     def encode_padded(
-        self, source: Tokens, context: Context, *, has_padding: bool = True
+        self,
+        ids: Int[Array, "*batch source"],
+        mask: Bool[Array, "*batch source"] | None,
+        context: Context,
+        frames: Float[Array, "*batch frames features"] | None = None,
     ) -> Float[Array, "*batch source model"]:
         """The encoder's output, for one example in each row."""
         if not self.config.has_encoder:
             raise JaxbartError("This model has no encoder; call its module for logits.")
+        source = Tokens.padded(self.config, ids, mask)._replace(frames=frames)
         context = replace(context, positions=source.positions, token_mask=source.present)
-        if has_padding:
+        if mask is not None:
             context = replace(context, mask=replace(context.mask, key_segments=source.examples))
         return self.run_stack("encoder", self.stack_input(source, context), context=context)
 

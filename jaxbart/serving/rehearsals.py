@@ -34,8 +34,8 @@ _MAIN_TASKS: dict[Head, tuple[Callable[[Runtime], Task[Any, Any]], Callable[[str
 def main_task_rehearsals(runtime: Runtime) -> Iterator[Callable[[], object]]:
     """Calls that run the model's main task on texts of each length."""
     if runtime.config.source_features:  # One window, and then a batch of them.
-        hiss = np.random.default_rng(0).normal(0, 0.01, SAMPLE_RATE)
-        yield from (partial(run_all, Transcriber(runtime), [hiss] * count) for count in (1, 2))
+        tone = np.sin(np.arange(SAMPLE_RATE)) * np.hanning(SAMPLE_RATE)  # A steady one is skipped.
+        yield from (partial(run_all, Transcriber(runtime), [tone] * count) for count in (1, 2))
     if runtime.config.head == "language":
         return
     kind, input_around = _MAIN_TASKS[runtime.config.head]

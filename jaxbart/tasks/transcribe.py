@@ -14,7 +14,7 @@ import numpy as np
 from jaxbart.config import FRAME_STEP, SAMPLE_RATE, Config
 from jaxbart.decoding.options import as_ids
 from jaxbart.engine.requests import Request
-from jaxbart.errors import JaxbartError, is_number, require
+from jaxbart.errors import JaxbartError, is_list_of, is_number, require
 from jaxbart.files.audio import Audio, Sound
 from jaxbart.functional.audio import log_mel
 from jaxbart.tasks.base.arguments import TranscribeArguments, with_defaults
@@ -93,7 +93,10 @@ class Transcriber:
     def _language_and_task(self) -> tuple[str | None, bool]:
         """As asked, or else as a checkpoint that was fine-tuned for one of them says."""
         stored, tokens = self._runtime.settings.speech, self._tokens
-        forced = dict(stored.get("forced_decoder_ids") or ())
+        pairs = stored.get("forced_decoder_ids") or []
+        are_pairs = is_list_of(pairs, lambda x: isinstance(x, list) and len(x) == 2)
+        require(are_pairs, "The checkpoint's forced_decoder_ids", pairs, "pairs of place and id")
+        forced = dict(pairs)
         language = self._settings["language"]
         if language is None:
             language = stored.get("language") or tokens.language_of(forced.get(1))

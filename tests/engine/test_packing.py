@@ -58,7 +58,9 @@ def test_inputs_that_are_admitted_together_decode_as_they_do_alone(name):
 @given(st.lists(st.integers(1, 128), min_size=1, max_size=64))
 def test_sources_share_no_row_that_is_longer_than_a_shared_one(tiny, lengths):
     [replica], sources = tiny._runtime.replicas(), [[5] * length for length in lengths]
-    batches = list(packed_sources(replica, sources, Shape(64, 0, 128, 1, 8)))
+    batches = list(
+        packed_sources(replica, [{"source": x} for x in sources], Shape(64, 0, 128, 1, 8))
+    )
     assert sum(len(places) for _, places in batches) == len(sources)
     for tokens, places in batches:
         assert tokens.ids.shape[1] <= 64 or len({x.row for x in places}) == len(places)
