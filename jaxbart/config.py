@@ -226,6 +226,11 @@ class Config:
         """The maximum length of a source that is frames."""
         return self.frames_per_position * self.stack("encoder").max_positions
 
+    @property
+    def first_stack(self) -> StackShape:
+        """The sizes of the stack that reads the input: the encoder, or else the decoder."""
+        return self.stack(self.sides[0])
+
     def stack(self, side: Side) -> StackShape:
         """The sizes of one stack, with defaults filled in.
 

@@ -168,7 +168,7 @@ def saved_module_costs(file: Path, precision: Precision) -> Costs:
 def check_sizes(config: Config, batch: int, source: int, target: int, beams: int) -> None:
     require_integer("batch_size", batch, 1)
     require_integer("num_beams", beams, 1)
-    require_integer("length", source, 1, config.stack(config.sides[0]).max_positions)
+    require_integer("length", source, 1, config.first_stack.max_positions)
     require_integer("target_length", target, 1, config.stack(config.sides[-1]).max_positions)
 
 

@@ -48,7 +48,7 @@ def info(
         config = built.config
         if is_saved_module:  # This refuses a module that is not the saved one.
             restore_module(built, model, revision, subfolder)
-    length = config.stack(config.sides[0]).max_positions if length is None else length
+    length = config.first_stack.max_positions if length is None else length
     longest_target = min(length, config.stack(config.sides[-1]).max_positions)
     target_length = longest_target if target_length is None else target_length
     sizes = (batch_size, length, target_length, num_beams)

@@ -169,7 +169,7 @@ def _sizes(
     output_length: Any,
 ) -> Iterator[tuple[int, int | None, int, int | None]]:
     window, decodes = config.max_position_embeddings, work == "decoding"
-    half, longest_input = max(shortest_window // 2, 1), config.stack(config.sides[0]).max_positions
+    half, longest_input = max(shortest_window // 2, 1), config.first_stack.max_positions
     usual = longest_input if config.source_features else min(_LENGTH, half, longest_input)
 
     def numbers(name: str, asked: Any, default: int, highest: int, applies: bool = True) -> Any:

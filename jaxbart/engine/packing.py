@@ -30,7 +30,7 @@ def length_of(example: Example) -> int:
 
 def row_length(replica: Replica, tokens: int, longest: int | None = None) -> int:
     """The padded length of a row that has this many tokens."""
-    longest = longest or replica.config.stack(replica.config.sides[0]).max_positions
+    longest = longest or replica.config.first_stack.max_positions
     return source_bucket(tokens, longest, padding_is_cheap=replica.profile.skips_long_padding)
 
 

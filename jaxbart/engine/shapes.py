@@ -99,7 +99,7 @@ def divide(
 
 def _one_slot(replica: Replica, requests: Sequence[Request]) -> Shape:
     """The lengths that fit all of `requests`."""
-    first, window = requests[0], replica.config.stack(replica.config.sides[0]).max_positions
+    first, window = requests[0], replica.config.first_stack.max_positions
     longest_input = max(len(request.ids) for request in requests)
     if first.fixed_shape:
         length = max(min(first.longest_input or window, window), longest_input)

@@ -125,7 +125,7 @@ def check_ids(ids: ArrayLike, config: Config, name: str, side: Side | None = Non
 
 def check_vectors(vectors: jax.Array, config: Config, name: str, *, has_positions: bool) -> None:
     """Check embeddings that stand in for ids, or hidden states."""
-    shape, width = vectors.shape, config.stack(config.sides[0]).width
+    shape, width = vectors.shape, config.first_stack.width
     if len(shape) < 2 or shape[-1] != width or not shape[-2]:
         raise JaxbartError(f"{name} must have shape (..., length, {width}), not {shape}.")
     if not jnp.issubdtype(vectors.dtype, jnp.floating):

@@ -30,7 +30,7 @@ class Embedder:
 
     @property
     def width(self) -> int:
-        return self._steps.width(self._runtime.config.stack(self._runtime.config.sides[0]).width)
+        return self._steps.width(self._runtime.config.first_stack.width)
 
     def prepare(self, input: Any, name: str) -> list[Example]:
         if isinstance(input, str):

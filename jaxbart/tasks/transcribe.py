@@ -192,10 +192,11 @@ class Transcriber:
             return found
 
         result = first or again()
-        if is_doubtful := result.tokens[0] == self._tokens.no_speech:
+        is_doubtful = result.tokens[0] == self._tokens.no_speech
+        # It may have been under way before the recording's language was known.
+        heard = self._tokens.language_of(result.tokens[0])
+        if is_doubtful or (language and heard not in (None, language)):
             result = again(no_speech_limit=1.0)
-        elif language and self._tokens.language_of(result.tokens[0]) not in (None, language):
-            result = again(no_speech_limit=1.0)  # It was under way before the language was known.
         if is_doubtful and not self._is_sure(window, result):
             return None
         if result.finish_reason == "length" and not self._loops(window, result):
@@ -231,10 +232,9 @@ class Transcriber:
                 start, ids = tick, []
         reached = 0 if ids or not spans else int(spans[-1][1])
         spans += [(start, window.ticks, ids)] if ids else []
-        is_lively = window.is_lively
 
         def is_invented(start: float, end: float) -> bool:
-            own = is_lively[int(start) : int(end)]
+            own = window.is_lively[int(start) : int(end)]
             return len(own) > _LONG_SEGMENT_TICKS and not own.any()
 
         def seconds(ticks: float) -> float:

@@ -101,7 +101,8 @@ def test_windows_are_in_order_and_hold_all_that_is_loud(stretches):
     samples = np.concatenate([sounds[kind][: int(seconds * RATE)] for kind, seconds in stretches])
     found = list(windows(Audio.of(samples, "it").blocks(), 4 * RATE, keeps_a_clip=False))
     left = samples.copy()
-    for start, own in found:
+    for window in found:
+        start, own = window.start, window.samples
         assert_array_equal(own, samples[start : start + len(own)])
         assert 0 < len(own) <= 4 * RATE
         left[start : start + len(own)] = 0

@@ -45,7 +45,7 @@ class Runtime:
         self.settings, self.config = checkpoint.settings, checkpoint.settings.config
         self.optional_tokenizer = checkpoint.tokenizer
         # An input's maximum length. Servers lower it.
-        self.window = self.config.stack(self.config.sides[0]).max_positions
+        self.window = self.config.first_stack.max_positions
         self.weights = WeightStore(
             as_model(checkpoint.params, self.config), sharding, tensor_devices
         )

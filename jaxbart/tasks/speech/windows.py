@@ -1,7 +1,8 @@
 """Cut a recording at its pauses, so that its windows can be decoded side by side."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -13,7 +14,8 @@ _STEADY = 1.6  # Within a second, the power of a hiss or a hum changes by less t
 _SYLLABLE_TICKS, _PAUSE_TICKS, _SECOND_TICKS = 5, 15, 50
 
 
-class Window(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Window:
     start: int  # In samples, from the recording's beginning.
     samples: np.ndarray
 
@@ -24,19 +26,19 @@ class Window(NamedTuple):
     def after(self, ticks: int) -> "Window":
         return Window(self.start + ticks * TICK, self.samples[ticks * TICK :])
 
-    @property
+    @cached_property
     def power(self) -> np.ndarray:
         """The variance within each tick, so that a constant offset is no sound."""
         padded = np.pad(self.samples, (0, -len(self.samples) % TICK), "edge")
         return padded.reshape(-1, TICK).var(1)
 
-    @property
+    @cached_property
     def is_lively(self) -> np.ndarray:
         """For each tick, whether the sound around it rises and falls, as all speech does."""
         power = _around(_around(self.power, _SYLLABLE_TICKS).mean(1), _SECOND_TICKS)
         return power.max(1) > np.maximum(_STEADY * power.min(1), _SILENCE)
 
-    @property
+    @cached_property
     def loud_ticks(self) -> np.ndarray:
         """Those within 15 dB of the window's loudest tenth, as speech is and its pauses are not."""
         power = self.power
