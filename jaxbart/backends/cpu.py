@@ -165,6 +165,9 @@ class NativeBackend(XlaCpuBackend):
             x = x.reshape(len(visible), groups, -1, width)
             return jnp.pad(x, [(0, 0)] * 3 + [(0, padding)])
 
+        # Without VNNI a bit is lost, which is worth it only where attention is much of the work.
+        instructions = self.kernels.instructions
+        pays = instructions.has_vnni or (scoring.is_long and instructions.machine == "x86_64")
         attended = self.kernels.attention(
             whole_vectors(query),
             whole_vectors(key),
@@ -174,7 +177,7 @@ class NativeBackend(XlaCpuBackend):
             None if mask.key_segments is None else rows_of(mask.key_segments, keys),
             scale=scoring.scale,
             soft_cap=scoring.soft_cap,
-            may_round=scoring.precision == "int8",
+            may_round=scoring.precision == "int8" and pays,
         )
         return cast(attended[..., :width].reshape(query.shape), scoring.dtype)
 

@@ -84,15 +84,13 @@ class Kernels:
         soft_cap: float = 0.0,
         may_round: bool = False,
     ) -> Float[Array, "batch heads query width"]:
-        """With `may_round`, float32 keys and values are rounded to bytes where that is faster.
+        """With `may_round`, float32 keys and values are rounded to bytes, which needs x86.
 
         They are rounded in blocks that begin anew with each of the `key_segments`.
         """
         queries, width = query.shape[-2:]
         is_float32 = not isinstance(key, Int8Matrix) and key.dtype == jnp.float32
-        has_vnni = self.instructions.has_vnni
-        in_bytes = may_round and is_float32 and has_vnni and width == ROTATION_BLOCK
-        in_bytes = in_bytes and not soft_cap
+        in_bytes = may_round and is_float32 and width == ROTATION_BLOCK and not soft_cap
         are_few = queries <= 2 * _QUARTET and not in_bytes
         group_size = _QUARTET if are_few else self.instructions.lanes
 

@@ -42,12 +42,14 @@ class Scoring(NamedTuple):
         scale, soft_cap: multiply the scores, and then cap them if not 0.
         dtype: what to compute in and return; with None, the keys' type and float32.
         precision: of the model's weights. A kernel may round its inputs as far as that.
+        is_long: whether all of the model's sources are long, whichever of them share a batch.
     """
 
     scale: float
     soft_cap: float = 0.0
     dtype: str | None = None
     precision: Precision = "float32"
+    is_long: bool = False
 
 
 def cast(x: Array, dtype: str | None) -> Array:

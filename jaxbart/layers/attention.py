@@ -50,7 +50,7 @@ class _Attention(Layer):
     def _attend(self, query: Array, seen: KeyValues, context: Context, *, is_cross: bool) -> Array:
         """Concat(head_1, ..., head_h) Wᴼ."""
         scale = (self.scale or query.shape[-1] ** -0.5) if self.scaled else 1.0
-        scoring = Scoring(scale, self.soft_cap, context.dtype, context.precision)
+        scoring = Scoring(scale, self.soft_cap, context.dtype, context.precision, context.is_long)
         inputs = (query, *seen, context.mask, scoring, context.bias)
         if self.dropout_rate and context.dropout_key is not None:
             heads = operations.attention_with_dropout(

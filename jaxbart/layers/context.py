@@ -78,6 +78,7 @@ class Context:
         dtype: of matrix multiplications and of what passes between layers. With None, each
             multiplication runs in its weight's type and gives float32.
         precision: of the model's weights, which says how far keys and values may be rounded.
+        is_long: whether the model's sources are frames, which run to thousands of positions.
         skips_padding: whether the results outside `token_mask` are unused, and may be skipped.
         remat: compute each layer again for the gradient, and keep only its input.
         descriptions: for each mask and bias that a user's layer was given as an array, that array
@@ -96,6 +97,7 @@ class Context:
 
     dtype: str | None = field(default=None, metadata={"static": True})
     precision: Precision = field(default="float32", metadata={"static": True})
+    is_long: bool = field(default=False, metadata={"static": True})
     skips_padding: bool = field(default=False, metadata={"static": True})
     remat: bool = field(default=False, metadata={"static": True})
     observer: Observer | None = None

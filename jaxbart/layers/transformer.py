@@ -90,7 +90,8 @@ class Transformer(Layer):
         """A context for inference. In reduced precision, accelerators use bfloat16 activations."""
         is_reduced = self.precision != "float32" and jax.default_backend() != "cpu"
         dtype = "bfloat16" if is_reduced else None
-        return Context(dtype=dtype, precision=self.precision, **fields)
+        is_long = bool(self.config.source_features)
+        return Context(dtype=dtype, precision=self.precision, is_long=is_long, **fields)
 
     def embed(self, ids: Array, side: Side = "decoder") -> Float[Array, "*rows model"]:
         """The tokens' embeddings. Vectors that stand in for ids are left as they are."""

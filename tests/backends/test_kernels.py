@@ -43,7 +43,7 @@ def kernels(request):
 def attention_of(kernels, precision="float32"):
     @jax.jit
     def attend(query, key, value, visible, bias):
-        scoring = Scoring(query.shape[-1] ** -0.5, precision=precision)
+        scoring = Scoring(query.shape[-1] ** -0.5, precision=precision, is_long=True)
         backend = NativeBackend(kernels=kernels)
         return backend.attention(query, key, value, Mask(allowed=visible), scoring, bias)
 
@@ -219,6 +219,16 @@ def test_rounded_attention_is_close_whatever_the_values_scales(kernels, queries,
         attention_of(kernels, x)(query, key, value, visible, bias) for x in ("float32", "int8")
     )
     assert np.std(rounded - exact) <= 0.03 * np.std(exact)
+
+
+def test_rounded_attention_does_not_overflow_when_all_bytes_are_at_their_largest(kernels):
+    query = key = rotated(np.ones((1, 1, 64, 64))).astype(np.float32)
+    value = np.float32(np.broadcast_to(np.sign(normal(0, 64)), key.shape))
+    halves = np.where(np.arange(64)[:, None] % 2, key, 0.99 * key)
+    inputs = query, halves, value * np.arange(1, 65, dtype=np.float32)[:, None] ** 0.1
+    visible = np.ones((1, 64, 64), bool)
+    exact, rounded = (attention_of(kernels, x)(*inputs, visible, None) for x in ("float32", "int8"))
+    assert_allclose(rounded, exact, rtol=0.02)
 
 
 def test_padding_and_other_queries_change_no_bits_of_rounded_attention(kernels):

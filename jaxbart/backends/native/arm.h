@@ -53,7 +53,6 @@ inline Integers LoadFours(const char* const* lines, int64_t offset) {
 
 // Both operands are signed here, and their products are summed in 32 bits.
 constexpr int32_t kWeightFlip = 0;
-constexpr bool kHasVnni = false;
 
 inline Integers AddByteProducts(Integers sums, Integers weights, Integers inputs,
                                 Integers = Integers{}) {

@@ -1,5 +1,5 @@
-// many_queries.h in int8, for the encoder of an int8 model on a processor with VNNI. In
-// float32, attention would take a third of that encoder's time.
+// many_queries.h in int8, for the encoder of an int8 model on x86. In float32, attention would
+// take a third of that encoder's time.
 //
 // Queries and keys are rotated and rounded as a linear layer's rows are, and each value is rounded
 // on a scale of its own. Keys are taken a block at a time. A block's weights are rounded relative
@@ -103,13 +103,13 @@ class ByteTile {
     return best;
   }
 
-  // Writes one group's weights as bytes, 255 for the `best`, and returns their sum before rounding.
+  // Writes one group's weights as bytes, relative to `best`, and returns their unrounded sum.
   Floats Weigh(const KeyBlock& block, int64_t count, int v, Floats best) {
     Floats total = {};
     for (int64_t k = 0; k < count; k += 4) {
       Integers quad = {};
       UNROLLED for (int j = 0; j < 4; ++j) {
-        const Floats weight = 255 * Exp(scores_[k + j][v] - best);
+        const Floats weight = kLargestWeight * Exp(scores_[k + j][v] - best);
         total = MultiplyAdd(weight, Splat(block.inverse_value_scales[k + j]), total);
         quad |= Round(weight) << 8 * j;
       }

@@ -83,7 +83,7 @@ void RunAttention(const Call& call) {
       .relative = {table, call.Argument(8), call.Argument(9), int32_t(table.width() / 2)},
       .key_segments = call.Argument(10),
   };
-  if constexpr (kHasVnni) {
+  if constexpr (kWeightFlip != 0) {  // Attention's weights are unsigned bytes, which only x86 takes.
     if (*call.settings.get<bool>("in_bytes")) return AttentionInBytes(call.pool, arguments);
   }
   const auto attention = key.type() == ffi::S8     ? Attention<int8_t>

@@ -10,6 +10,23 @@ namespace jaxbart {
 // quads.
 constexpr int kQuads = kBlock / 4;
 
+// Without VNNI, a pair of products has to fit 16 bits; see short_sums.h. So attention's weights get
+// 7 bits, and a key is rounded so that no two neighbours' magnitudes add up to more than 128.
+constexpr float kLargestWeight = kHasShortSums ? 128 : 255;
+
+inline float QuantizeKey(const float* key, int8_t* bytes) {
+  if constexpr (!kHasShortSums) return QuantizeRotated(key, kBlock, bytes);
+  const float* rotated = RotateRow(key, kBlock);
+  Integers pairs = {};
+  UNROLLED for (int i = 0; i < kBlock; i += kLanes) {
+    const Floats own = Abs(Load(rotated + i));
+    pairs = Max(pairs, Integers(own + Shuffle<Partner<1>>(own, own)));
+  }
+  const float largest = LargestMagnitude(pairs);
+  RoundBlock(rotated, 127 / largest, bytes);
+  return largest / 127 / kGain;
+}
+
 // A quad is four bytes that AddByteProducts multiplies and sums together.
 struct alignas(kVectorBytes) KeyBlock {
   int32_t keys[kBlock][kQuads];    // [key][quad of features]
@@ -23,8 +40,7 @@ struct alignas(kVectorBytes) KeyBlock {
   void Fill(const float* float_keys, const float* float_values, int64_t count) {
     for (int64_t k = 0; k < std::min<int64_t>(kBlock, CeilDiv(count, kAtOnce) * kAtOnce); ++k) {
       const int64_t place = std::min(k, count - 1) * kBlock;
-      key_scales[k] =
-          QuantizeRotated(float_keys + place, kBlock, reinterpret_cast<int8_t*>(keys[k]));
+      key_scales[k] = QuantizeKey(float_keys + place, reinterpret_cast<int8_t*>(keys[k]));
       Integers excess = {};
       UNROLLED for (int quad = 0; quad < kQuads; quad += kLanes) {
         excess = AddByteProducts(excess, Splat(kWeightFlip), LoadAs<Integers>(keys[k] + quad));

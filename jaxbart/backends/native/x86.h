@@ -91,8 +91,6 @@ constexpr int32_t kWeightFlip = int32_t(0x80808080);
 // AddByteProducts adds to each lane the four products of its flipped `weights` and its `inputs`,
 // times `multiplier`, which fills both halves of a lane.
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
-constexpr bool kHasVnni = true;
-
 inline Integers AddByteProducts(Integers sums, Integers weights, Integers inputs,
                                 Integers = Integers{}) {
 #ifdef __AVX512F__
@@ -105,7 +103,6 @@ inline Integers AddByteProducts(Integers sums, Integers weights, Integers inputs
 // Without VNNI, pairs of products are first summed in 16 bits, so inputs have to be smaller; see
 // short_sums.h. The instruction that widens those sums also multiplies them, which wins that back.
 #define JAXBART_HAS_SHORT_SUMS
-constexpr bool kHasVnni = false;
 using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 
 inline Shorts MultiplyPairs(Integers weights, Integers inputs) {
