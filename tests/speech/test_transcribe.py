@@ -1,8 +1,10 @@
 """Whisper: its numbers, the format of its output, and what is done with a window's result."""
 
+import gc
 import itertools
 import json
 import re
+import weakref
 from dataclasses import replace
 
 import jax
@@ -255,3 +257,19 @@ def test_real_speech_after_a_silent_start_loses_no_words(tmp_path):
     assert (found.language, silence.text, silence.language) == ("en", "", None)
     assert 34 < found.segments[0].start < 36 < 65 < found.segments[-1].end
     assert wer([found.text], [[text]])["wer"] < 10
+
+
+def test_a_window_that_is_done_is_freed_without_the_garbage_collector(monkeypatch):
+    made, request = [], Generation.request
+
+    def watched(*arguments):
+        made.append(weakref.ref((found := request(*arguments)).frames))
+        return found
+
+    monkeypatch.setattr(Generation, "request", watched)
+    gc.disable()
+    try:
+        whisper().transcribe(warble(5), language="en", num_beams=1)
+        assert {frames() is None for frames in made} == {True}
+    finally:
+        gc.enable()

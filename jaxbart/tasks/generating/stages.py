@@ -7,6 +7,7 @@ result is that of a single attempt.
 """
 
 import collections
+import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import replace
@@ -49,13 +50,15 @@ def _attempt(runtime: Runtime, tickets: Sequence[Ticket], length: int) -> None:
         except Exception as error:  # A callback's error would be lost, and its caller left waiting.
             ticket.settle(error)
 
-    def cancel(attempt: Ticket, _: object) -> None:
-        runtime.engine.cancel(attempt)
+    # The reference is weak, since in a cycle a request's frames would wait for a full collection.
+    def cancel(reference: weakref.ref[Ticket], _: object) -> None:
+        if attempt := reference():
+            runtime.engine.cancel(attempt)
 
     requests = [_shortened(runtime, ticket.request, length) for ticket in tickets]
     for ticket, attempt in zip(tickets, runtime.engine.submit_all(requests), strict=True):
         attempt.add_done_callback(partial(settle_or_retry, ticket, attempt.request.give_up_after))
-        ticket.add_done_callback(partial(cancel, attempt))
+        ticket.add_done_callback(partial(cancel, weakref.ref(attempt)))
 
 
 def _shortened(runtime: Runtime, request: Request, length: int) -> Request:
