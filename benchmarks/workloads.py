@@ -183,7 +183,7 @@ WORKLOADS = {
     "whisper-clips": Workload(
         _WHISPER,
         "transcribe",
-        partial(speech.recordings, 16, 1),
+        partial(speech.recordings, 48, 1),
         (Entrant("faster-whisper", "faster_whisper", settings={"replicas": THREADS}),),
         {"language": "en"},
     ),
