@@ -3,12 +3,15 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import jax
 import numpy as np
 
 import jaxbart
+from jaxbart.functional.params import parameter_shapes
+from jaxbart.hub.checkpoint import Checkpoint, write_checkpoint
 
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -21,6 +24,17 @@ FOUR_DEVICES = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
 def family(name):
     """A tiny model that fixtures/make_families.py made."""
     return jaxbart.load(FAMILIES / name)
+
+
+def widened(name, folder, **settings):
+    """The family's architecture, wide enough for the int8 kernel, which takes blocks of 64."""
+    sizes = {"d_model": 64, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64, "head_width": 32}
+    config = replace(family(name).config, **sizes)
+    shapes, structure = jax.tree.flatten(parameter_shapes(config))
+    arrays = [normal(seed, *x.shape) / 8 + (x.ndim == 1) / 2 for seed, x in enumerate(shapes)]
+    own = replace(family(name)._runtime.settings, config=config)
+    write_checkpoint(folder, Checkpoint(structure.unflatten(arrays), own, family(name).tokenizer))
+    return jaxbart.load(folder, **settings)
 
 
 def same_params(a, b):

@@ -12,7 +12,7 @@ from jaxbart.engine import packing
 from jaxbart.engine.admission import packed_sources
 from jaxbart.engine.requests import Request
 from jaxbart.engine.shapes import Shape, divide
-from tests.support import TINY, family
+from tests.support import TINY, family, widened
 
 
 def random_ids(count, longest):
@@ -40,8 +40,8 @@ def test_every_example_can_be_read_back_from_its_place(tiny, lengths):
 
 
 @pytest.mark.parametrize("precision", ["float32", "int8"])
-def test_sharing_a_row_changes_no_bit_of_an_embedding(precision):
-    model, texts = jaxbart.load(TINY, precision=precision), random_ids(12, 20)
+def test_sharing_a_row_changes_no_bit_of_an_embedding(precision, tmp_path):
+    model, texts = widened("bart", tmp_path / "model", precision=precision), random_ids(12, 20)
     assert np.array_equal(model.embed(texts), np.concatenate([model.embed([x]) for x in texts]))
 
 

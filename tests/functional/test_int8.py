@@ -35,6 +35,13 @@ def test_a_rotated_table_embeds_its_own_rows():
     assert_allclose(jax.jit(F.embed)(stored, ids)[0], expected, atol=0.04)
 
 
+def test_a_rotated_tables_rows_are_exact_however_many_are_looked_up():
+    stored = jax.jit(quantize_rotated)(normal(0, 24, 64))
+    exact = np.float32(np.int64(stored.rotated) @ linalg.hadamard(64) / 8) * stored.scale
+    for count in (1, 24):
+        assert np.array_equal(jax.jit(F.embed)(stored, np.arange(count)), exact[:count])
+
+
 def test_an_int8_models_weights_read_as_values_times_scale(tiny):
     model, exact = jaxbart.load(TINY, precision="int8"), tiny.params["embedding"]["weight"]
     for params in (model.params, model.module.params):

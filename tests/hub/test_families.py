@@ -24,7 +24,7 @@ from jaxbart.hub.export import for_transformers
 from jaxbart.hub.families import family_that_holds
 from jaxbart.hub.settings import Settings
 from jaxbart.nn.models import module_class
-from tests.support import FAMILIES, FIXTURES, family, normal, reference, same_params
+from tests.support import FAMILIES, FIXTURES, family, reference, same_params, widened
 
 LISTED = reference("families/families.json")
 NAMES = sorted(path.stem for path in FAMILIES.glob("*.npz"))
@@ -93,20 +93,6 @@ REDUCED = ["gpt2", "flan-t5", "roberta", "mbart", "marian", "qwen3", "modernbert
 
 
 @functools.cache
-def widened(name, folder):
-    """The family's architecture, wide enough for the int8 kernel, which takes blocks of 64."""
-    own = family(name).config
-    sizes = {"d_model": 64, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64, "head_width": 16}
-    config = replace(own, **sizes)
-    shapes, structure = jax.tree.flatten(parameter_shapes(config))
-    arrays = [normal(seed, *x.shape) / 8 + (x.ndim == 1) / 2 for seed, x in enumerate(shapes)]
-    settings = replace(family(name)._runtime.settings, config=config)
-    write_checkpoint(
-        folder, Checkpoint(structure.unflatten(arrays), settings, family(name).tokenizer)
-    )
-    return jaxbart.load(folder)
-
-
 def assert_close_in(precision, name, tmp_path_factory):
     exact = widened(name, folder := tmp_path_factory.getbasetemp() / f"wide-{name}")
     reduced, text = jaxbart.load(folder, precision=precision), LISTED["texts"][1]
