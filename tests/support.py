@@ -26,6 +26,7 @@ def family(name):
     return jaxbart.load(FAMILIES / name)
 
 
+@functools.cache
 def widened(name, folder, **settings):
     """The family's architecture, wide enough for the int8 kernel, which takes blocks of 64."""
     sizes = {"d_model": 64, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64, "head_width": 32}

@@ -1,6 +1,5 @@
 """Every family and head, on a tiny random model, against what transformers computed on it."""
 
-import functools
 import json
 import shutil
 from dataclasses import replace
@@ -92,7 +91,6 @@ def test_a_saved_model_has_the_tensors_of_transformers_and_loads_again(name, tmp
 REDUCED = ["gpt2", "flan-t5", "roberta", "mbart", "marian", "qwen3", "modernbert", "t5gemma"]
 
 
-@functools.cache
 def assert_close_in(precision, name, tmp_path_factory):
     exact = widened(name, folder := tmp_path_factory.getbasetemp() / f"wide-{name}")
     reduced, text = jaxbart.load(folder, precision=precision), LISTED["texts"][1]

@@ -269,7 +269,7 @@ def test_preferences_train_an_adapter_that_resumes_and_exports_alone(tmp_path, m
     )
     assert first["loss"] == pytest.approx(math.log(2), abs=1e-4)
     assert (last["valid_accuracy"], last["valid_margin"] > 0) == (1, True)
-    assert "valid_chosen_log_prob" in invoke("compare", asked.out)
+    assert "valid_chosen_log_prob" in invoke("compare", asked.out, "--plot", tmp_path / "a.png")
 
     invoke("export", asked.out, tmp_path / "adapter", "--adapter")
     adapter, merged = (jaxbart.load(tmp_path / x).params for x in ("adapter", "run/model"))
