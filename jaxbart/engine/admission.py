@@ -27,7 +27,10 @@ def admit(replica: Replica, shape: Shape, state: State, requests: Mapping[int, R
     if replica.config.has_encoder:
         for sources, places in packed_sources(replica, [x.source for x in own], shape):
             state = _store_sources(replica, state, sources, places, slots)
-    for group, size in _groups(slots, replica.profile.group_sizes or [group_size(replica, shape)]):
+    usual = group_size(replica, shape)
+    # A round often frees more slots than it waited for. With no prompts, room for them is free.
+    most = 2 * usual if usual > 1 and shape.max_prompt_length == 1 else usual
+    for group, size in _groups(slots, replica.profile.group_sizes or [most]):
         state = _start(replica, shape, state, {slot: requests[slot] for slot in group}, size)
     return state
 

@@ -152,10 +152,13 @@ class Translator(TaskInRounds[SourceText]):
         def encode(text: str) -> list[int]:
             return self._runtime.tokenizer.text_ids(masked.roughly_read(text))
 
-        start = 0
+        start, limit = 0, self._longest_sentence
         for like in line_sentences(masked.as_prose(line), dotted_ordinals=self._dotted_ordinals):
             sentence, start = line[start : start + len(like)], start + len(like)
-            yield from filter(str.strip, fitting_pieces(sentence, encode, self._longest_sentence))
+            # A plain character is a token at most, so most sentences need not be tokenised here.
+            surely_fits = sentence.isascii() and len(sentence) < limit
+            pieces = [sentence] if surely_fits else fitting_pieces(sentence, encode, limit)
+            yield from filter(str.strip, pieces)
 
     def _first_request(self, ids: Sequence[int], number: int) -> Request:
         """Short limits keep the caches small. A sentence that reaches its limit runs again."""

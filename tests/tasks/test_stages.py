@@ -58,6 +58,17 @@ def test_many_short_sources_begin_with_a_small_cache(tiny, submitted):
     assert [ticket.request.give_up_after for ticket in submitted[:9]] == [63] * 9
 
 
+def test_many_sentences_are_translated_with_a_small_cache_and_again_if_they_outgrow_it(
+    tiny, submitted
+):
+    sources = [[0, *[5 + n] * 30, 2] for n in range(9)]
+    options = {"min_length": 2, "logits_processor": [never_ends_early]}
+    expected = tiny.translate(sources[:8], **options) + tiny.translate(sources[8:], **options)
+    submitted.clear()
+    assert [x.tokens for x in tiny.translate(sources, **options)] == [x.tokens for x in expected]
+    assert [ticket.request.give_up_after for ticket in submitted[:18]] == [63] * 9 + [None] * 9
+
+
 def test_results_that_are_no_longer_wanted_free_their_slots(tiny, submitted):
     results = tiny.iter_generate(TEXTS * 5, batch_size=4)
     next(results)

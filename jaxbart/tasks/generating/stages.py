@@ -68,7 +68,8 @@ def _shortened(runtime: Runtime, request: Request, length: int) -> Request:
     shortest, longest = (x.given(prompt) for x in (options.lower_bound, options.upper_bound))
     window = min(runtime.window, runtime.config.max_position_embeddings)
     is_generous = longest >= window or length == _FIRST_LENGTH_IF_SHORT
-    new_tokens = power_of_two_bucket(2 * (shortest - prompt), length, longest) - 1
-    is_worth_it = is_generous and prompt + new_tokens <= longest // 2
+    whole_cache = max(longest, prompt + request.reserved_length)
+    new_tokens = power_of_two_bucket(2 * (shortest - prompt), length, whole_cache) - 1
+    is_worth_it = is_generous and prompt + new_tokens <= whole_cache // 2
     is_worth_it = is_worth_it and options.needed_tokens <= new_tokens // 2
     return replace(request, give_up_after=new_tokens) if is_worth_it else request
