@@ -17,7 +17,7 @@ class Profile:
     Attributes:
         batch_size: the most inputs that decode at once, unless the caller says.
         most_rows, cache_bytes: a batch of the default size is halved, down to `fewest_slots`,
-            until it has at most this many beams in all and its caches take at most this much.
+            until it has at most this many beams for each core, and caches of at most this size.
         fewest_slots: a batch of several inputs has at least this many slots, so that the usual
             batch sizes share one program.
         group_sizes: how many rows of tokens may be encoded or prefilled together, largest first.
@@ -61,7 +61,7 @@ class Profile:
 CPU = Profile(
     batch_size=64,
     most_rows=128,
-    cache_bytes=2**28,
+    cache_bytes=300_000_000,
     group_sizes=(),
     tokens_per_row=64,
     prompt_chunk=256,

@@ -82,7 +82,8 @@ def divide(
     """For any of `requests`, `wanted` at a time; if it can, in a shape that is `compiled`."""
     first, shape = requests[0], _one_slot(replica, requests)
     most_lanes, most_slots = _limits(replica, shape, first)
-    lanes = min(lanes_at_least(-(-wanted // most_slots), replica.profile.cores), most_lanes)
+    share = min(most_slots, 2 * _fewest_in_lane(replica, first))  # More would fill two lanes.
+    lanes = min(lanes_at_least(-(-wanted // share), replica.profile.cores), most_lanes)
     slots = _slots(replica, first, -(-wanted // lanes), most_slots)
     shape = shape._replace(
         slots=slots,
@@ -121,9 +122,12 @@ def _limits(replica: Replica, shape: Shape, request: Request) -> tuple[int, int]
             memory = _SHARE_OF_MEMORY * usable_memory()
             fitting = int(memory // (slots * _bytes_per_slot(replica, shape, request)))
             slots *= min(profile.default_batches, max(fitting, 1))
-    fewest = max(_FEWEST_ROWS_PER_LANE // request.options.beams, profile.fewest_slots)
-    lanes = lanes_at_most(slots // fewest, profile.cores)
+    lanes = lanes_at_most(slots // _fewest_in_lane(replica, request), profile.cores)
     return lanes, slots // lanes
+
+
+def _fewest_in_lane(replica: Replica, request: Request) -> int:
+    return max(_FEWEST_ROWS_PER_LANE // request.options.beams, replica.profile.fewest_slots)
 
 
 def draft_length(replica: Replica, rows: int, drafts: bool | None) -> int:
@@ -139,7 +143,7 @@ def _default_size(replica: Replica, shape: Shape, request: Request) -> int:
     """Many short inputs, or a few long ones."""
     profile, size = replica.profile, replica.profile.batch_size
     most = min(
-        profile.most_rows // request.options.beams,
+        profile.most_rows * min(profile.cores, 2) // request.options.beams,
         profile.cache_bytes // _bytes_per_slot(replica, shape, request),
     )
     while size > max(most, profile.fewest_slots):

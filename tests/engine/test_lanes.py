@@ -67,14 +67,15 @@ def test_the_default_batch_is_larger_for_few_beams_and_grows_with_the_cores(tiny
     }
     assert found == {
         1: [(1, 64), (1, 32), (1, 8)],
-        2: [(2, 32), (2, 16), (1, 8)],
-        64: [(64, 32), (64, 16), (32, 8)],
+        2: [(2, 32), (2, 32), (1, 8)],
+        64: [(64, 32), (64, 32), (32, 8)],
     }
 
 
 def test_few_requests_share_few_lanes_which_then_have_several_cores_each(tiny):
     found = [division(tiny, 64, wanted) for wanted in (1, 32, 33, 200)]
     assert found == [(1, 1), (1, 32), (2, 32), (7, 32)]
+    assert [division(tiny, 2, wanted, beams=4) for wanted in (16, 17)] == [(1, 16), (2, 16)]
 
 
 @settings(max_examples=200)
