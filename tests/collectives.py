@@ -17,6 +17,7 @@ from flax import nnx
 from numpy.testing import assert_allclose
 
 import jaxbart
+import tests.compiling  # noqa: F401
 from jaxbart.decoding import Options
 from jaxbart.decoding.plan import make_plan
 from jaxbart.engine import programs

@@ -3,8 +3,6 @@ import gc
 import os
 import shutil
 import signal
-import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import hypothesis
@@ -16,6 +14,7 @@ from jax._src import compiler
 from typer.testing import CliRunner
 
 import jaxbart
+import tests.compiling  # noqa: F401
 from jaxbart.backends.build import load_kernels, supported_instruction_sets
 from jaxbart.backends.cpu import NativeBackend, cpu_backend
 from jaxbart.backends.dispatch import use_backend
@@ -63,19 +62,7 @@ def compile_quickly(is_quick):
     os.environ["XLA_FLAGS"] = " ".join([*flags, USERS_FLAGS])
 
 
-def compile_at_low_priority(*arguments, compile=compiler.backend_compile_and_load, **settings):
-    """XLA sets up one more MLIR compiler whenever the calling thread gets ahead of its workers.
-
-    Holding that thread back saves a quarter of the time. Only Linux has priorities for threads.
-    """
-    with ThreadPoolExecutor(1, initializer=os.nice, initargs=(10,)) as thread:
-        return thread.submit(compile, *arguments, **settings).result()
-
-
 compile_quickly(True)
-if sys.platform == "linux":
-    jax.jit(jax.numpy.sin)(0.0)  # XLA's workers start now, and so inherit the usual priority.
-    compiler.backend_compile_and_load = compile_at_low_priority
 gc.set_threshold(500_000, 50, 100)  # Tracing makes many objects, and few cycles.
 # Workers and commands share what they compile, and a later run finds it too.
 configure_jax("jax_compilation_cache_dir", str(compiled_code_folder() / "test-programs"))

@@ -10,6 +10,7 @@ import optax
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxbart
+import tests.compiling  # noqa: F401
 from benchmarks import deviceless
 from jaxbart import functional as F
 from jaxbart.backends import operations

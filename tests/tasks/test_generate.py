@@ -123,7 +123,7 @@ def test_few_programs_serve_many_lengths_and_settings(tiny, compilations):
 
 def test_four_devices_give_the_tokens_of_one(tiny):
     script = (
-        "import jaxbart, json, sys\n"
+        "import jaxbart, json, sys, tests.compiling\n"
         "from jaxbart.engine.batch import SlotBatch\n"
         "used, admit = set(), SlotBatch.add\n"
         "SlotBatch.add = lambda b, job: (admit(b, job), used.add(b._state.ancestry.device))\n"

@@ -101,7 +101,7 @@ def test_a_signal_a_full_disk_and_a_kill_during_a_save_change_no_loss(
 
 # Takes each sharding for a few steps. Only the last of several processes gets the signal.
 IN_TURN = """
-import json, sys, jax
+import json, sys, jax, tests.compiling
 from pathlib import Path
 from jaxbart.training import Recipe, train
 from jaxbart.training.trainer import Trainer
