@@ -27,15 +27,15 @@ def family(name):
 
 
 @functools.cache
-def widened(name, folder, **settings):
+def widened(name, folder, head_width=16):
     """The family's architecture, wide enough for the int8 kernel, which takes blocks of 64."""
-    sizes = {"d_model": 64, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64, "head_width": 32}
-    config = replace(family(name).config, **sizes)
+    sizes = {"d_model": 64, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64}
+    config = replace(family(name).config, **sizes, head_width=head_width)
     shapes, structure = jax.tree.flatten(parameter_shapes(config))
     arrays = [normal(seed, *x.shape) / 8 + (x.ndim == 1) / 2 for seed, x in enumerate(shapes)]
     own = replace(family(name)._runtime.settings, config=config)
     write_checkpoint(folder, Checkpoint(structure.unflatten(arrays), own, family(name).tokenizer))
-    return jaxbart.load(folder, **settings)
+    return jaxbart.load(folder)
 
 
 def same_params(a, b):

@@ -84,5 +84,5 @@ def quantize_rotated(matrix: Float[Array, "*rows width"]) -> RotatedMatrix:
 
 def dequantize(matrix: Quantized, dtype: DTypeLike = jnp.float32) -> Float[Array, "*rows width"]:
     """The floats that `matrix` stands for, as `dtype`."""
-    # Whole numbers are rotated before they are scaled, so their sums are exact in any order.
+    # Whole numbers are rotated before they are scaled, so a block of 64 sums exactly in any order.
     return (matrix.values * matrix.scale).astype(dtype)

@@ -39,9 +39,15 @@ def test_every_example_can_be_read_back_from_its_place(tiny, lengths):
         assert batch.source.positions[row, own].tolist() == list(range(lengths[index]))
 
 
-@pytest.mark.parametrize("precision", ["float32", "int8"])
-def test_sharing_a_row_changes_no_bit_of_an_embedding(precision, tmp_path):
-    model, texts = widened("bart", tmp_path / "model", precision=precision), random_ids(12, 20)
+# A narrow model's int8 layers are left to XLA, whose last bit may depend on the number of rows.
+@pytest.mark.parametrize(
+    ("precision", "is_wide"), [("float32", False), ("float32", True), ("int8", True)]
+)
+def test_sharing_a_row_changes_no_bit_of_an_embedding(precision, is_wide, tmp_path):
+    folder = tmp_path / "wide" if is_wide else TINY
+    if is_wide:
+        widened("bart", folder, head_width=32)
+    model, texts = jaxbart.load(folder, precision=precision), random_ids(12, 20)
     assert np.array_equal(model.embed(texts), np.concatenate([model.embed([x]) for x in texts]))
 
 
